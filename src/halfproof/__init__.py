@@ -1,0 +1,50 @@
+"""Evidence that a PyTorch model may ship in BF16 or FP16, and whether that is worth it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from halfproof.backends.onednn import optimize as optimize
+    from halfproof.case import Case as Case
+    from halfproof.checks.accuracy import check_accuracy as check_accuracy
+    from halfproof.checks.speed import check_speed as check_speed
+    from halfproof.crf import CRF as CRF
+    from halfproof.errors import UsageError as UsageError
+    from halfproof.judge.limits import Relative as Relative
+    from halfproof.results import AccuracyResult as AccuracyResult
+    from halfproof.results import SpeedResult as SpeedResult
+    from halfproof.tasks.classification import Classification as Classification
+    from halfproof.tasks.matching import Matching as Matching
+    from halfproof.tasks.outputs import Outputs as Outputs
+    from halfproof.tasks.tagging import Tagging as Tagging
+    from halfproof.testing.matrix import parametrize as parametrize
+    from halfproof.testing.trial import Trial as Trial
+
+# Names load on first use: every pytest run imports this package, and torch takes seconds.
+_HOMES = {
+    "AccuracyResult": "results",
+    "CRF": "crf",
+    "Case": "case",
+    "Classification": "tasks.classification",
+    "Matching": "tasks.matching",
+    "Outputs": "tasks.outputs",
+    "Relative": "judge.limits",
+    "SpeedResult": "results",
+    "Tagging": "tasks.tagging",
+    "Trial": "testing.trial",
+    "UsageError": "errors",
+    "check_accuracy": "checks.accuracy",
+    "check_speed": "checks.speed",
+    "optimize": "backends.onednn",
+    "parametrize": "testing.matrix",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'halfproof' has no attribute {name!r}")
+    return getattr(import_module(f"halfproof.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)

@@ -1,0 +1,62 @@
+"""The tuned CPU path: a fused GRU and Viterbi, packed linear layers, and autocast for the rest."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfproof.backends.lowering import Forward, inference_copy, lower
+from halfproof.backends.native import Prepared
+from halfproof.crf import CRF
+from halfproof.kernels.gru import FusedGRU
+from halfproof.kernels.linear import PackedLinear
+from halfproof.kernels.tuned import Tuned
+from halfproof.kernels.viterbi import FusedCRF
+from halfproof.tensors import DTYPES
+from halfproof.variant import Variant
+
+_TUNED: dict[type[nn.Module], type[Tuned]] = {
+    nn.GRU: FusedGRU,
+    nn.Linear: PackedLinear,
+    CRF: FusedCRF,
+}
+
+
+def optimize(model: nn.Module, precision: str) -> nn.Module:
+    """A copy of an FP32 model for fast CPU inference. It is what `backend="onednn"` runs.
+
+    The copy has the original's class, attributes and call signature. It takes FP32 inputs or
+    inputs in its own precision, and computes no gradients.
+    """
+    prepared = prepare(model, Variant(precision, backend="onednn"))
+    for fallback in prepared.fallbacks:
+        warnings.warn(f"halfproof: {fallback}", stacklevel=2)
+    return prepared.model
+
+
+def prepare(model: nn.Module, variant: Variant) -> Prepared:
+    copy = inference_copy(model).cpu()
+    fallbacks = {_tune(module, DTYPES[variant.precision]) for module in copy.modules()}
+    _WithoutGradients.wrap(lower(copy, variant.precision, "autocast"))
+    return Prepared(copy, tuple(sorted(filter(None, fallbacks))))
+
+
+def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
+    """Gives the module its tuned class, or says why its stock operator will run."""
+    kind = type(module)
+    if kind not in _TUNED:
+        customised = isinstance(module, nn.GRU | CRF) and not isinstance(module, Tuned)
+        return f"stock {kind.__name__} runs: subclasses are not fused" if customised else None
+    # Pruning and weight norm recompute a weight in a hook, which packed weights would miss.
+    if module._forward_pre_hooks or "forward" in vars(module):
+        return f"stock {kind.__name__} runs where its forward pass is hooked or replaced"
+    module.__class__ = _TUNED[kind]
+    obstacle = _TUNED[kind].obstacle(dtype)
+    return f"stock {kind.__name__} runs: {obstacle}" if obstacle else None
+
+
+class _WithoutGradients(Forward):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.no_grad():
+            return self.__wrapped__(*args, **kwargs)

@@ -1,0 +1,66 @@
+"""One batch of a case's data."""
+
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from halfproof.errors import UsageError
+from halfproof.tensors import map_tensors, tensors_in
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Any
+    targets: Any
+
+    @classmethod
+    def parse(cls, item: object) -> Self:
+        if not isinstance(item, tuple | list) or len(item) not in (1, 2):
+            found = type(item).__name__
+            found += f" of {len(item)} items" if isinstance(item, tuple | list) else ""
+            raise UsageError(
+                f"Each batch must be a pair (inputs, targets), not a {found}. Put several inputs "
+                "in a tuple or a mapping, and use None where there are no targets."
+            )
+        return cls(item[0], item[1] if len(item) == 2 else None)
+
+    @property
+    def size(self) -> int:
+        if isinstance(self.inputs, PackedSequence):
+            return int(self.inputs.batch_sizes[0])
+        if isinstance(self.targets, Sized) and not isinstance(self.targets, Tensor | Mapping | tuple):
+            return len(self.targets)
+        for tensor in tensors_in((self.targets, self.inputs)):
+            if tensor.dim():
+                return len(tensor)
+        raise UsageError("A batch holds no tensor with a batch dimension.")
+
+    def arguments(self, device: torch.device) -> Arguments:
+        """Fresh copies of the inputs, since a model may write into them."""
+        inputs = map_tensors(lambda tensor: tensor.to(device, copy=True), self.inputs)
+        if isinstance(inputs, Mapping):
+            return (), dict(inputs)
+        # A DataLoader turns a tuple into a list.
+        if isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence):
+            return tuple(inputs), {}
+        return (inputs,), {}
+
+    def take(self, rows: Sequence[int]) -> "Batch":
+        """Those examples alone, if the first dimension is the batch. The caller checks that."""
+        size, index = self.size, list(rows)
+
+        def select(tensor: Tensor) -> Tensor:
+            return tensor[index] if tensor.dim() and len(tensor) == size else tensor
+
+        targets = self.targets
+        if isinstance(targets, Sized) and not isinstance(targets, Tensor | Mapping | tuple):
+            targets = [self.targets[row] for row in index]
+        else:
+            targets = map_tensors(select, targets)
+        return Batch(map_tensors(select, self.inputs), targets)

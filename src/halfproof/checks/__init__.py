@@ -1,0 +1,1 @@
+"""The one path from a case to a result, shared by the plugin, the command and the library."""

@@ -1,0 +1,101 @@
+"""May the model ship at this precision?"""
+
+import warnings
+from itertools import chain
+
+from halfproof.case import Case
+from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip, result_fields
+from halfproof.judge.accuracy import judge_accuracy
+from halfproof.judge.limits import Limit, as_share, require_fraction
+from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.measure.predictions import Evidence, gather_evidence
+from halfproof.results import AccuracyResult, ChangedExample
+from halfproof.variant import Variant
+
+
+def check_accuracy(
+    case: Case,
+    precision: str,
+    *,
+    mode: str = "autocast",
+    backend: str = "native",
+    device: str = "cpu",
+    max_drop: Limit = 0.01,
+) -> AccuracyResult:
+    """Scores the case at `precision` against native FP32, on the same examples."""
+    return run_accuracy(case, Variant(precision, mode, backend, str(device)), max_drop)
+
+
+def run_accuracy(case: Case, variant: Variant, max_drop: Limit) -> AccuracyResult:
+    require_fraction("max_drop", as_share(max_drop))
+    if skipped := reason_to_skip(variant):
+        return AccuracyResult(**result_fields(case, variant, skipped))
+
+    with open_bench(case, variant) as bench:
+        batches = case.batches()
+        first = next(batches)
+        fp32, candidate = bench.reference(first), bench.runner(variant)
+        evidence = gather_evidence(case.task, chain([first], batches), fp32, candidate)
+    return _result(case, variant, evidence, max_drop, tuple(bench.fallbacks))
+
+
+def _result(
+    case: Case, variant: Variant, evidence: Evidence, max_drop: Limit, fallbacks: tuple[str, ...]
+) -> AccuracyResult:
+    if stopped := _reason_it_stopped(evidence):
+        module = evidence.error.module if evidence.error and stopped.cause == Cause.ERROR else None
+        fields = result_fields(case, variant, stopped)
+        return AccuracyResult(**fields, module=module, fallbacks=fallbacks)
+
+    finding = judge_accuracy(evidence.tally, max_drop, case.reference)
+    ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
+    cautions = _cautions(evidence)
+    for caution in cautions:
+        warnings.warn(f"{case.name}: {caution}", stacklevel=4)
+    return AccuracyResult(
+        **result_fields(case, variant, ruling, evidence.audit),
+        examples=evidence.examples,
+        changed=evidence.changed,
+        metrics=finding.metrics,
+        classes=finding.classes,
+        changed_examples=tuple(
+            ChangedExample(change.index, change.description) for change in evidence.worst_changes
+        ),
+        fallbacks=fallbacks,
+        warnings=cautions,
+    )
+
+
+def _reason_it_stopped(evidence: Evidence) -> Ruling | None:
+    if evidence.unrepeatable_batch is not None:
+        return Ruling(
+            Cause.NONDETERMINISTIC,
+            f"two FP32 runs of batch {evidence.unrepeatable_batch} disagree, so no change can be "
+            "put down to precision.\nLook for dropout that ignores eval(), sampling, or state "
+            "kept between calls.",
+        )
+    return Ruling(Cause.ERROR, str(evidence.error)) if evidence.error else None
+
+
+def _nonfinite(evidence: Evidence) -> Ruling | None:
+    if not evidence.nonfinite:
+        return None
+    reason = (
+        f"{evidence.nonfinite:,} of {evidence.examples:,} examples have a NaN, or an infinity "
+        "that FP32 lacks."
+    )
+    if evidence.nonfinite_in_fp32:
+        reason += f" FP32 itself gives NaN on {evidence.nonfinite_in_fp32:,}: mend that first."
+    return Ruling(Cause.NONFINITE, reason)
+
+
+def _cautions(evidence: Evidence) -> tuple[str, ...]:
+    cautions = []
+    if evidence.tally.no_better_than_chance():
+        cautions.append(
+            "FP32 is no better than chance, so a small drop says little. Check the weights, and "
+            "that the targets use the model's label ids."
+        )
+    if unknown := evidence.audit.unknown:
+        cautions.append(f"the audit cannot count the work in {', '.join(sorted(unknown))}.")
+    return tuple(cautions)

@@ -1,0 +1,89 @@
+"""A linear-chain conditional random field in plain PyTorch."""
+
+import torch
+from torch import Tensor, nn
+
+from halfproof.errors import UsageError
+
+PADDING = -100
+NONFINITE = -1
+
+
+class CRF(nn.Module):
+    """Scores label sequences. Calling it decodes; `loss` trains.
+
+    Emissions are `[B, T, L]`. A mask is `[B, T]`, true on tokens, with padding on the right.
+    Path scores are summed in FP32 whatever the emissions' precision.
+    """
+
+    def __init__(self, num_labels: int) -> None:
+        super().__init__()
+        self.num_labels = num_labels
+        self.start = nn.Parameter(torch.zeros(num_labels))
+        self.end = nn.Parameter(torch.zeros(num_labels))
+        self.transitions = nn.Parameter(torch.zeros(num_labels, num_labels))  # [from, to]
+
+    def forward(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The best path's label ids, `[B, T]`.
+
+        Padding is -100. A sentence with a non-finite emission or best score is all -1.
+        """
+        mask = self._checked_mask(emissions, mask)
+        if mask.numel() == 0:
+            return torch.full_like(mask, PADDING, dtype=torch.long)
+        return self._viterbi(emissions.detach().float(), mask)
+
+    def loss(self, emissions: Tensor, labels: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The negative log-likelihood of `labels`, averaged over the tokens."""
+        mask = self._checked_mask(emissions, mask)
+        emissions, labels = emissions.float(), labels.masked_fill(~mask, 0)
+        start, transitions, end = self._parameters_in_fp32()
+
+        gold = emissions.gather(2, labels[..., None])[..., 0].where(mask, 0).sum(1)
+        gold = gold + transitions[labels[:, :-1], labels[:, 1:]].where(mask[:, 1:], 0).sum(1)
+        last = labels.gather(1, (mask.sum(1, keepdim=True) - 1).clamp(min=0))[:, 0]
+        gold = gold + start[labels[:, 0]] + end[last]
+
+        paths = start + emissions[:, 0]
+        for step in range(1, mask.shape[1]):
+            extended = (paths[:, :, None] + transitions).logsumexp(1) + emissions[:, step]
+            paths = extended.where(mask[:, step, None], paths)
+        return ((paths + end).logsumexp(1) - gold).where(mask[:, 0], 0).sum() / mask.sum()
+
+    @torch.no_grad()
+    def _viterbi(self, emissions: Tensor, mask: Tensor) -> Tensor:
+        start, transitions, end = self._parameters_in_fp32()
+        stay = torch.arange(self.num_labels, device=mask.device)
+        scores, pointers = start + emissions[:, 0], []
+        for step in range(1, mask.shape[1]):
+            best, previous = (scores[:, :, None] + transitions).max(1)
+            live = mask[:, step, None]
+            scores = (best + emissions[:, step]).where(live, scores)
+            pointers.append(previous.where(live, stay))
+
+        total, label = (scores + end).max(1, keepdim=True)
+        path = [label]
+        for previous in reversed(pointers):
+            path.append(previous.gather(1, path[-1]))
+        finite = (emissions.isfinite().all(2) | ~mask).all(1, keepdim=True) & total.isfinite()
+        return torch.cat(path[::-1], 1).where(finite, NONFINITE).where(mask, PADDING)
+
+    def _parameters_in_fp32(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.start.float(), self.transitions.float(), self.end.float()
+
+    def _checked_mask(self, emissions: Tensor, mask: Tensor | None) -> Tensor:
+        if emissions.dim() != 3 or emissions.shape[2] != self.num_labels:
+            raise UsageError(
+                f"CRF emissions must be [batch, time, {self.num_labels}], "
+                f"not {list(emissions.shape)}."
+            )
+        if mask is None:
+            return emissions.new_ones(emissions.shape[:2], dtype=torch.bool)
+        if mask.shape != emissions.shape[:2]:
+            raise UsageError(
+                f"The CRF mask must be {list(emissions.shape[:2])}, not {list(mask.shape)}."
+            )
+        mask = mask.bool()
+        if (mask[:, 1:] > mask[:, :-1]).any():
+            raise UsageError("The CRF mask has a token after padding. Pad on the right only.")
+        return mask

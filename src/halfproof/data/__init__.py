@@ -1,0 +1,1 @@
+"""Files and tag sequences to examples. Nothing here imports torch."""

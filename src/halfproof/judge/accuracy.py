@@ -1,0 +1,178 @@
+"""A task's tally to scores and a ruling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from halfproof.errors import UsageError
+from halfproof.judge.limits import Limit, allowed_drop, as_share
+from halfproof.judge.paired import METRICS, Interval, count_interval, mean_interval
+from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.tasks.tallies import ErrorTally, LossTally, MatchTally, Tally
+
+MIN_LOSS_EXAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Score:
+    """`drop` is FP32 minus the low precision, and `lower` and `upper` bound it.
+
+    `limit` is how much worse the score may get. It is None for a score that is only reported.
+    """
+
+    fp32: float
+    value: float
+    drop: float
+    lower: float | None = None
+    upper: float | None = None
+    limit: float | None = None
+    higher_is_better: bool = True
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    gold: int
+    metrics: dict[str, Score]
+    shown: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    ruling: Ruling
+    metrics: dict[str, Score]
+    classes: dict[str, ClassScore] = field(default_factory=dict)
+
+
+def judge_accuracy(
+    tally: Tally, limit: Limit, reference: Mapping[str, float] | None = None
+) -> Finding:
+    match tally:
+        case MatchTally():
+            finding = _judge_matches(tally, limit)
+        case LossTally():
+            finding = _judge_losses(tally, as_share(limit))
+        case ErrorTally():
+            finding = _judge_errors(tally)
+    return replace(finding, ruling=_below_reference(finding, limit, reference) or finding.ruling)
+
+
+def _judge_matches(tally: MatchTally, limit: Limit) -> Finding:
+    fp32, low = tally.scores()
+    metrics = {name: Score(fp32[name], low[name], fp32[name] - low[name]) for name in fp32}
+    rulings = []
+    for name in tally.gated:
+        interval = count_interval(tally.counts, METRICS[name])
+        allowed = allowed_drop(limit, fp32[name])
+        metrics[name] = replace(_bounded(metrics[name], interval), limit=allowed)
+        if interval is None:
+            reason = "FP32 gets nothing right here, so no drop could show. Check the labels."
+            rulings.append(Ruling(Cause.TOO_FEW_EXAMPLES, reason))
+            continue
+        if not math.isclose(interval.drop, metrics[name].drop, abs_tol=1e-9):
+            raise RuntimeError(f"The counts and scikit-learn disagree on {name}.")
+        evidence = (
+            f"{name} {'fell' if interval.drop > 0 else 'went'} from {fp32[name]:.4f} to "
+            f"{low[name]:.4f}.\nThe drop is {_span(interval)}; the limit is {allowed:.3g}."
+        )
+        rulings.append(_against(interval, allowed, evidence))
+
+    classes, broken = _judge_classes(tally, max(tally.max_class_drop, as_share(limit)))
+    order = (Cause.ACCURACY, Cause.TOO_FEW_EXAMPLES, None)
+    return Finding(min(rulings + broken, key=lambda r: order.index(r.cause)), metrics, classes)
+
+
+def _judge_classes(tally: MatchTally, limit: float) -> tuple[dict[str, ClassScore], list[Ruling]]:
+    """A class fails on proof that its recall broke. Thin evidence on a class decides nothing."""
+    classes, broken = {}, []
+    for name, (gold, fp32, low) in tally.class_scores().items():
+        metrics = {key: Score(fp32[key], low[key], fp32[key] - low[key]) for key in fp32}
+        counts = tally.class_counts.get(name, {})
+        interval = count_interval(counts, METRICS["recall"], len(tally.class_counts))
+        metrics["recall"] = replace(_bounded(metrics["recall"], interval), limit=limit)
+        failed = interval is not None and interval.lower > limit
+        if interval and failed:
+            reason = (
+                f"the recall of class {name} fell from {fp32['recall']:.4f} to {low['recall']:.4f}."
+                f"\nThe drop is {_span(interval)}; the limit for one class is {limit:g}."
+            )
+            broken.append(Ruling(Cause.ACCURACY, reason))
+        classes[name] = ClassScore(gold, metrics, failed or name in tally.shown)
+    return classes, broken
+
+
+def _judge_losses(tally: LossTally, share: float) -> Finding:
+    fp32, low, tokens = (np.array(column) for column in (tally.fp32, tally.low, tally.tokens))
+    before, after = _exp(fp32.sum() / tokens.sum()), _exp(low.sum() / tokens.sum())
+    score = Score(before, after, before - after, limit=share * before, higher_is_better=False)
+    evidence = f"perplexity went from {before:.4f} to {after:.4f}."
+    if len(tokens) < MIN_LOSS_EXAMPLES:
+        reason = f"{evidence} An interval needs {MIN_LOSS_EXAMPLES} examples, not {len(tokens)}."
+        return Finding(Ruling(Cause.TOO_FEW_EXAMPLES, reason), {"perplexity": score})
+
+    with np.errstate(invalid="ignore"):  # non-finite losses have a cause of their own
+        interval = mean_interval(low - fp32, tokens)
+    rise, least, most = (_exp(x) - 1 for x in (interval.drop, interval.lower, interval.upper))
+    score = replace(score, lower=-most * before, upper=-least * before)
+    evidence += f"\nThe rise is {rise:.2%} ({least:.2%} to {most:.2%}); the limit is {share:.2%}."
+    return Finding(_against(interval, math.log1p(share), evidence), {"perplexity": score})
+
+
+def _judge_errors(tally: ErrorTally) -> Finding:
+    score = Score(0.0, tally.worst, -tally.worst, limit=tally.max_error, higher_is_better=False)
+    reason = f"the worst example's relative error is {tally.worst:.3g}; "
+    reason += f"the limit is {tally.max_error:g}."
+    cause = None if tally.worst <= tally.max_error else Cause.ACCURACY
+    return Finding(Ruling(cause, reason), {"relative_error": score})
+
+
+def _below_reference(
+    finding: Finding, limit: Limit, reference: Mapping[str, float] | None
+) -> Ruling | None:
+    """Damaged weights are equally bad at both precisions, so only a stored score shows them."""
+    for name, expected in (reference or {}).items():
+        if name not in finding.metrics:
+            raise UsageError(
+                f"The reference names {name!r}, but this task reports {', '.join(finding.metrics)}."
+            )
+        score = finding.metrics[name]
+        if score.higher_is_better:
+            shortfall, allowed = expected - score.fp32, allowed_drop(limit, expected)
+        else:
+            shortfall, allowed = score.fp32 - expected, as_share(limit) * expected
+        if not shortfall <= allowed:
+            return Ruling(
+                Cause.ACCURACY,
+                f"FP32 itself has {name} {score.fp32:.4f}, against a reference of {expected:.4f} "
+                f"and a limit of {allowed:.3g}.\nThe weights or the data changed; precision is "
+                "not to blame.",
+            )
+    return None
+
+
+def _against(interval: Interval, limit: float, evidence: str) -> Ruling:
+    if interval.upper <= limit:
+        return Ruling(None, evidence)
+    if interval.lower > limit or not math.isfinite(interval.upper):
+        return Ruling(Cause.ACCURACY, evidence)
+    needed = interval.examples_needed(limit)
+    remedy = (
+        f"About {needed:,} examples would settle it; there are {interval.examples:,}."
+        if needed
+        else "That is the limit itself, which more examples may never settle."
+    )
+    return Ruling(Cause.TOO_FEW_EXAMPLES, f"{evidence} {remedy}")
+
+
+def _bounded(score: Score, interval: Interval | None) -> Score:
+    return replace(score, lower=interval.lower, upper=interval.upper) if interval else score
+
+
+def _span(interval: Interval) -> str:
+    return f"{interval.drop:.4f} ({interval.lower:.4f} to {interval.upper:.4f})"
+
+
+def _exp(exponent: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(exponent))

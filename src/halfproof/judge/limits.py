@@ -1,0 +1,51 @@
+"""How far a score may fall."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from halfproof.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Relative:
+    """A limit as a share of the FP32 score. `Relative(0.01)` is MLPerf's "99% of FP32"."""
+
+    share: float
+
+    def __post_init__(self) -> None:
+        require_fraction("A relative limit", self.share)
+
+
+Limit = float | Relative
+
+
+def allowed_drop(limit: Limit, fp32: float) -> float:
+    return limit.share * fp32 if isinstance(limit, Relative) else limit
+
+
+def as_share(limit: Limit) -> float:
+    """The limit for an unbounded metric, where only a relative one makes sense."""
+    return limit.share if isinstance(limit, Relative) else limit
+
+
+def parse_limit(text: str) -> Limit:
+    """Reads "0.01" as an absolute limit and "1%" as a relative one."""
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        raise UsageError(f"{text!r} is not a limit. Write it as 0.01, or 1% of FP32.") from None
+    if text.endswith("%"):
+        return Relative(number / 100)
+    require_fraction("A limit", number)
+    return number
+
+
+def require_fraction(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise UsageError(f"{name} must be above 0 and below 1 (0.01 is 1%), not {value!r}.")
+
+
+def require_positive(name: str, value: object) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise UsageError(f"{name} must be a positive number, not {value!r}.")

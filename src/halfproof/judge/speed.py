@@ -1,0 +1,61 @@
+"""The sequential rule for interleaved timings."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median
+
+from halfproof.judge.verdicts import Cause, Ruling
+
+# After this many pairs, the k-th smallest and k-th largest ratios bound the median.
+LOOKS = {10: 1, 20: 5, 40: 13, 80: 30, 160: 65}
+
+Pair = tuple[float, float]  # seconds for the baseline, and for the candidate
+
+
+@dataclass(frozen=True)
+class Speedup:
+    value: float
+    lower: float | None = None
+    upper: float | None = None
+    limit: float | None = None
+
+
+def median_ratio(pairs: Iterable[Pair]) -> float:
+    return math.exp(median(math.log(baseline / candidate) for baseline, candidate in pairs))
+
+
+def judge_speed(pairs: Iterable[Pair], min_speedup: float) -> tuple[Ruling, Speedup, list[Pair]]:
+    """Draws pairs until they settle the question, or run out. Returns those that it drew."""
+    drawn: list[Pair] = []
+    lower = upper = None
+    for pair in pairs:
+        drawn.append(pair)
+        if rank := LOOKS.get(len(drawn)):
+            ratios = sorted(baseline / candidate for baseline, candidate in drawn)
+            lower, upper = ratios[rank - 1], ratios[-rank]
+            if lower > min_speedup or upper < min_speedup or len(drawn) == max(LOOKS):
+                break
+    speedup = Speedup(median_ratio(drawn), lower, upper, min_speedup)
+    return _rule(speedup, min_speedup, len(drawn)), speedup, drawn
+
+
+def _rule(speedup: Speedup, min_speedup: float, pairs: int) -> Ruling:
+    if speedup.lower is None or speedup.upper is None:
+        return Ruling(
+            Cause.NOISY,
+            f"the time budget ended after {pairs} of the {min(LOOKS)} pairs that a verdict needs. "
+            "Give it a larger budget, or a smaller batch.",
+        )
+    evidence = (
+        f"the speed-up is {speedup.value:.2f}x ({speedup.lower:.2f} to {speedup.upper:.2f}) "
+        f"over {pairs} pairs; the limit is {min_speedup:g}."
+    )
+    if speedup.lower > min_speedup:
+        return Ruling(None, evidence)
+    if speedup.upper < min_speedup:
+        return Ruling(Cause.SLOW, evidence)
+    remedy = "a quieter machine" if pairs == max(LOOKS) else "a larger budget, a quieter machine"
+    return Ruling(
+        Cause.NOISY, f"{evidence} To settle it, use {remedy} or a limit further from the ratio."
+    )

@@ -1,0 +1,70 @@
+"""Compiles the C++ kernels on first use, and caches the library.
+
+torch.utils.cpp_extension would need ninja on the PATH, and its lock file outlives a killed build,
+which hangs every later run. So this calls the compiler itself, under a lock that dies with it.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+_HERE = Path(__file__).parent
+_INSTRUCTION_FLAGS = {
+    "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+    "AVX2": ["-mavx2", "-mfma"],
+}
+
+
+@cache
+def library_problem() -> str | None:
+    """Loads `torch.ops.halfproof`, building it if need be. Returns why it could not."""
+    try:
+        torch.ops.load_library(str(_built_library()))
+    except OSError as error:
+        return f"the kernels could not be built ({error})"
+    return None
+
+
+def _built_library() -> Path:
+    command = _compile_command()
+    sources = sorted([*_HERE.glob("*.cpp"), *_HERE.glob("*.h")])
+    recipe = [command, torch.__version__, torch.version.git_version, platform.machine()]
+    key = hashlib.sha256(repr(recipe).encode() + b"".join(map(Path.read_bytes, sources)))
+    folder = Path(os.environ.get("HALFPROOF_CACHE") or user_cache_path("halfproof")) / "kernels"
+    library = folder / f"{key.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(library.with_suffix(".lock")):
+        if not library.exists():
+            partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
+            with log.open("wb") as output:
+                compiled = subprocess.run(
+                    [*command, "-o", partial.absolute()], cwd=_HERE, stdout=output, stderr=output
+                )
+            if compiled.returncode:
+                raise OSError(f"{command[0]} failed; see {log}")
+            partial.replace(library)
+    return library
+
+
+def _compile_command() -> list[str]:
+    torch_folder = Path(torch.__file__).parent
+    return [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *("-std=c++20", "-O3", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"),
+        *_INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+        f"-isystem{torch_folder / 'include'}",
+        *sorted(source.name for source in _HERE.glob("*.cpp")),
+        *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"),
+    ]

@@ -1,0 +1,56 @@
+"""What the tuned modules share."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Packed = TypeVar("Packed")
+
+
+class Tuned(nn.Module):
+    """A faster forward pass for a stock module. Its parameters, name and hooks stay as they are.
+
+    It computes in autocast's dtype, or FP32 where autocast is off, just as the stock module would.
+    So code that switches autocast off for a delicate layer keeps that layer in FP32.
+    """
+
+    @staticmethod
+    def obstacle(dtype: torch.dtype) -> str | None:
+        """Why the stock operator has to run in this dtype, if it has to."""
+        raise NotImplementedError
+
+    def usable_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype | None:
+        """The dtype to run the tuned operator in, or None for the stock one."""
+        lowered = torch.is_autocast_enabled("cpu")
+        dtype = torch.get_autocast_dtype("cpu") if lowered else torch.float32
+        usable = (
+            x.is_cpu
+            and x.layout == torch.strided
+            and not x.is_nested
+            and x.numel() > 0
+            and x.dtype in (dtype, torch.float32)
+            and weight.dtype == torch.float32
+            and not self.training
+            and self.obstacle(dtype) is None
+        )
+        return dtype if usable else None
+
+    def packed(
+        self,
+        dtype: torch.dtype,
+        weights: Iterable[Tensor | None],
+        pack: Callable[[torch.dtype], Packed],
+    ) -> Packed:
+        """`pack(dtype)`, remembered until the weights change, as after `load_state_dict`."""
+        stamp = [(weight.data_ptr(), weight._version) for weight in weights if weight is not None]
+        remembered = self.__dict__.setdefault("_packed", {})
+        if dtype not in remembered or remembered[dtype][0] != stamp:
+            with torch.no_grad():
+                remembered[dtype] = stamp, pack(dtype)
+        return remembered[dtype][1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Packed weights are opaque and tied to this CPU, so a copy packs its own."""
+        return {key: value for key, value in super().__getstate__().items() if key != "_packed"}

@@ -1,0 +1,142 @@
+"""One pass over the data, with both precisions on each batch, so that no shuffle can unpair them."""
+
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from halfproof.batch import Batch
+from halfproof.errors import UsageError
+from halfproof.measure.audit import Audit
+from halfproof.measure.runner import CandidateError, Runner
+from halfproof.tasks.base import Reading, Task
+from halfproof.tasks.tallies import Pair, Tally
+
+LISTED_EXAMPLES = 5
+# Auditing a batch costs a pass over it, so audits thin out as the data goes on.
+_AUDITED_BATCHES = (0, 32, 512)
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    harm: float
+    index: int  # the example's position in the data, from 0
+    description: str
+
+
+@dataclass
+class Evidence:
+    tally: Tally
+    audit: Audit = field(default_factory=Audit)
+    examples: int = 0
+    changed: int = 0
+    nonfinite: int = 0
+    nonfinite_in_fp32: int = 0
+    worst_changes: list[Change] = field(default_factory=list)
+    unrepeatable_batch: int | None = None
+    error: CandidateError | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One example at both precisions."""
+
+    pair: Pair
+    nonfinite: bool
+
+    @property
+    def changed(self) -> bool:
+        return self.nonfinite or self.pair.changed
+
+    @property
+    def harm(self) -> float:
+        return torch.inf if self.nonfinite else self.pair.harm
+
+
+def gather_evidence(
+    task: Task, batches: Iterable[Batch], fp32: Runner, candidate: Runner
+) -> Evidence:
+    """Stops early when FP32 disagrees with itself or the candidate raises."""
+    evidence, position = Evidence(task.new_tally()), 0
+    suspect: tuple[float, int, Batch, Reading] | None = None
+    for number, batch in enumerate(batches):
+        before = fp32.read(task, batch)
+        outcomes: list[Outcome | None] = []
+        try:
+            outcomes = compare(task, batch, before, candidate)
+            if number in _AUDITED_BATCHES:
+                candidate.audit(batch, evidence.audit)
+        except CandidateError as error:
+            evidence.error = error
+
+        harms = [outcome.harm for outcome in outcomes if outcome and outcome.changed]
+        if number == 0 or evidence.error or (harms and not evidence.changed):
+            if not repeats(before, fp32.read(task, batch)):
+                evidence.unrepeatable_batch = number
+        elif harms and (suspect is None or max(harms) > suspect[0]):
+            suspect = max(harms), number, batch, before
+        if evidence.error or evidence.unrepeatable_batch is not None:
+            return evidence
+
+        record(evidence, outcomes, position)
+        evidence.nonfinite_in_fp32 += int(nonfinite_rows(before, before, len(outcomes)).sum())
+        position += len(outcomes)
+
+    # Randomness that few inputs reach would show in the batch that changed the most.
+    if suspect and not repeats(suspect[3], fp32.read(task, suspect[2])):
+        evidence.unrepeatable_batch = suspect[1]
+    if not evidence.examples:
+        raise UsageError("No example has a target: they are all -100.")
+    return evidence
+
+
+def compare(task: Task, batch: Batch, before: Reading, candidate: Runner) -> list[Outcome | None]:
+    after = candidate.read(task, batch)
+    if _shapes(before) != _shapes(after):
+        problem = ValueError(f"outputs of shape {_shapes(after)}, not FP32's {_shapes(before)}")
+        raise CandidateError("", problem)
+    pairs = task.pair(before, after, batch)
+    broken = nonfinite_rows(before, after, len(pairs)).tolist()
+    return [pair and Outcome(pair, nan) for pair, nan in zip(pairs, broken, strict=True)]
+
+
+def record(evidence: Evidence, outcomes: Iterable[Outcome | None], position: int) -> None:
+    changes = evidence.worst_changes
+    for index, outcome in enumerate(outcomes, position):
+        if outcome is None:
+            continue
+        evidence.tally.add(outcome.pair)  # type: ignore[arg-type]  # a task pairs its own kind
+        evidence.examples += 1
+        evidence.nonfinite += outcome.nonfinite
+        if outcome.changed:
+            evidence.changed += 1
+            what = "the output is not finite" if outcome.nonfinite else outcome.pair.describe()
+            changes.append(Change(outcome.harm, index, what))
+    changes[:] = heapq.nlargest(LISTED_EXAMPLES, changes, key=lambda c: (c.harm, -c.index))
+
+
+def nonfinite_rows(before: Reading, after: Reading, examples: int) -> Tensor:
+    """The examples with a NaN, or with an infinity that FP32 lacks. An argmax would hide them."""
+    rows = torch.zeros(examples, dtype=torch.bool)
+    for fp32, low in zip(before, after, strict=True):
+        broken = (~low.isfinite() & (low != fp32)) | fp32.isnan()
+        rows |= broken.reshape(len(broken), -1).any(1)
+    return rows
+
+
+def repeats(first: Reading, second: Reading) -> bool:
+    """Whether two FP32 runs agree, but for the rounding that a changed order of sums brings."""
+    if _shapes(first) != _shapes(second):
+        return False
+    for one, other in zip(first, second, strict=True):
+        finite = one[one.isfinite()]
+        spread = float(finite.std(correction=0)) if finite.numel() else 0.0
+        if not torch.allclose(one, other, rtol=1e-5, atol=1e-4 * spread, equal_nan=True):
+            return False
+    return True
+
+
+def _shapes(reading: Reading) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in reading]

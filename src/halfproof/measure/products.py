@@ -1,0 +1,108 @@
+"""How many multiply-adds each PyTorch operator does, and in which dtype."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Work = tuple[torch.dtype, int]
+Formula = Callable[[Sequence[Any], Any], Work]  # of the operator's arguments and result
+
+
+def _matrix_product(first: int) -> Formula:
+    def formula(args: Sequence[Any], result: Any) -> Work:
+        left, right = args[first : first + 2]
+        return right.dtype, left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+
+    return formula
+
+
+def _linear(args: Sequence[Any], result: Tensor) -> Work:
+    return args[1].dtype, result.numel() * args[0].size(-1)
+
+
+def _convolution(args: Sequence[Any], result: Tensor) -> Work:
+    x, weight = args[:2]
+    transposed = len(args) > 6 and args[6] is True
+    return weight.dtype, (x if transposed else result).numel() * prod(weight.shape[1:])
+
+
+def _attention(args: Sequence[Any], result: Any) -> Work:
+    query, key, value = args[:3]
+    scores = prod(query.shape[:-1]) * key.shape[-2]
+    return query.dtype, scores * (query.shape[-1] + value.shape[-1])
+
+
+def _recurrent(weights: Callable[[Sequence[Any]], Sequence[Tensor]]) -> Formula:
+    def formula(args: Sequence[Any], result: Any) -> Work:
+        per_token = sum(weight.numel() for weight in weights(args) if weight.dim() == 2)
+        return args[0].dtype, prod(args[0].shape[:-1]) * per_token
+
+    return formula
+
+
+def _fused_gru(args: Sequence[Any], result: Any) -> Work:
+    x, _, initial, weights = args[:4]
+    directions, _, hidden = initial.shape
+    return weights.dtype, len(x) * directions * 3 * hidden * (x.shape[1] + hidden)
+
+
+def _bilinear(args: Sequence[Any], result: Tensor) -> Work:
+    return args[1].dtype, len(args[0]) * args[1].numel()
+
+
+def _distances(args: Sequence[Any], result: Tensor) -> Work:
+    return args[0].dtype, result.numel() * args[0].shape[-1]
+
+
+def _each(names: str, formula: Formula) -> dict[str, Formula]:
+    return dict.fromkeys(names.split(), formula)
+
+
+FORMULAS: dict[str, Formula] = {
+    **_each("aten::mm aten::bmm aten::mv aten::dot aten::vdot aten::matmul", _matrix_product(0)),
+    **_each("aten::_int_mm aten::_scaled_mm", _matrix_product(0)),
+    **_each(
+        "aten::addmm aten::addmm_ aten::addmv aten::addmv_ aten::addbmm aten::addbmm_ "
+        "aten::baddbmm aten::baddbmm_ aten::_addmm_activation",
+        _matrix_product(1),
+    ),
+    **_each("aten::linear aten::mkldnn_linear mkldnn::_linear_pointwise", _linear),
+    **_each(
+        "aten::convolution aten::_convolution aten::mkldnn_convolution aten::cudnn_convolution "
+        "mkldnn::_convolution_pointwise",
+        _convolution,
+    ),
+    **_each(
+        "aten::_scaled_dot_product_flash_attention_for_cpu "
+        "aten::_scaled_dot_product_flash_attention aten::_scaled_dot_product_efficient_attention "
+        "aten::_scaled_dot_product_cudnn_attention",
+        _attention,
+    ),
+    "aten::mkldnn_rnn_layer": _recurrent(lambda args: args[1:3]),
+    "aten::_cudnn_rnn": _recurrent(lambda args: args[1]),
+    "aten::_trilinear": _bilinear,
+    **_each("aten::_cdist_forward aten::_euclidean_dist", _distances),
+    "halfproof::gru_layer": _fused_gru,
+}
+
+# ATen operators with one of these words in their name multiply matrices.
+_PRODUCT_WORDS = frozenset(
+    {"mm", "bmm", "addmm", "matmul", "linear", "conv", "convolution", "attention", "transformer"}
+    | {"rnn", "lstm", "gru", "linalg", "fft"}
+)
+_KNOWN_WITHOUT_PRODUCTS = frozenset(
+    {"halfproof::viterbi", "mkldnn::_reorder_linear_weight", "aten::linalg_vector_norm"}
+    | {"aten::_cudnn_rnn_flatten_weight", "aten::_thnn_fused_gru_cell"}
+    | {"aten::_thnn_fused_lstm_cell"}
+)
+
+
+def may_hide_products(name: str) -> bool:
+    """Whether an operator with no formula might do work that the audit misses."""
+    namespace, _, operator = name.partition("::")
+    if name in _KNOWN_WITHOUT_PRODUCTS or namespace in ("prim", "profiler"):
+        return False
+    return namespace != "aten" or not _PRODUCT_WORDS.isdisjoint(operator.split("_"))

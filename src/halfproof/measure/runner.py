@@ -1,0 +1,64 @@
+"""Calls a prepared model, and says whose fault it is when that raises."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from halfproof.batch import Batch
+from halfproof.errors import UsageError
+from halfproof.measure.audit import Audit
+from halfproof.tasks.base import Reading, Task
+
+
+class CandidateError(Exception):
+    """The model raised in a variant, on a batch that native FP32 ran. That is a result."""
+
+    def __init__(self, module: str, error: Exception) -> None:
+        where = f"module {module}" if module else "the model's own forward"
+        super().__init__(f"{where} raised {type(error).__name__}: {error}")
+        self.module = module
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: nn.Module
+    device: torch.device
+    is_reference: bool = False  # native FP32, where an exception is the user's to mend
+
+    def outputs(self, batch: Batch) -> Any:
+        args, kwargs = batch.arguments(self.device)
+        with self.blamed():
+            return self.model(*args, **kwargs)
+
+    def read(self, task: Task, batch: Batch) -> Reading:
+        outputs = self.outputs(batch)
+        if self.is_reference:
+            return task.read(outputs, batch)
+        with self.blamed():
+            return task.read(outputs, batch)
+
+    def audit(self, batch: Batch, audit: Audit) -> Audit:
+        with audit.watching():
+            self.outputs(batch)
+        return audit
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            failure = CandidateError(self._raising_module(error), error)
+            if self.is_reference:
+                raise UsageError(f"The model does not run in FP32: {failure}") from error
+            raise failure from error
+
+    def _raising_module(self, error: Exception) -> str:
+        names = {id(module): name for name, module in self.model.named_modules()}
+        frames = traceback.walk_tb(error.__traceback__)
+        owners = [id(frame.f_locals.get("self")) for frame, _ in frames]
+        return next((names[owner] for owner in reversed(owners) if owner in names), "")

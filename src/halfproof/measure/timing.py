@@ -1,0 +1,81 @@
+"""Times two models on the same batches, interleaved, so that drift falls on both alike."""
+
+import gc
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count
+from time import perf_counter as clock
+
+import torch
+
+from halfproof.batch import Batch
+from halfproof.measure.runner import Runner
+
+# Shorter samples would mostly measure the scheduler.
+_SHORTEST_SAMPLE = 0.01
+_MOST_PASSES = 200
+_ENOUGH_WARMING = 1.0
+
+
+class Stopwatch:
+    """Samples the seconds that one pass over the batches takes."""
+
+    def __init__(self, runner: Runner, batches: Sequence[Batch]) -> None:
+        self._runner, self._batches = runner, batches
+        self.passes = 1
+
+    def warm_up(self) -> float:
+        """The first passes pack weights and generate code. Returns the last one's time."""
+        seconds = self.sample()
+        return seconds if seconds > _ENOUGH_WARMING else self.sample()
+
+    def sample(self) -> float:
+        runner = self._runner
+        calls = [b.arguments(runner.device) for _ in range(self.passes) for b in self._batches]
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with runner.blamed():
+                start = self._now()
+                for args, kwargs in calls:
+                    runner.model(*args, **kwargs)
+                return (self._now() - start) / self.passes
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _now(self) -> float:
+        if self._runner.device.type == "cuda":
+            torch.cuda.synchronize(self._runner.device)  # launches return before the work is done
+        return clock()
+
+
+def warm_up(*stopwatches: Stopwatch) -> None:
+    """Also gives them all the same number of passes a sample, enough for the slowest."""
+    slowest = max(stopwatch.warm_up() for stopwatch in stopwatches)
+    for stopwatch in stopwatches:
+        stopwatch.passes = min(math.ceil(_SHORTEST_SAMPLE / slowest), _MOST_PASSES)
+
+
+def interleave(
+    baseline: Stopwatch, candidate: Stopwatch, budget: float
+) -> Iterator[tuple[float, float]]:
+    """Pairs of samples in ABBA order: at least one, then more until `budget` seconds are spent."""
+    deadline = clock() + budget
+    for number in count():
+        if number % 2 == 0:
+            yield baseline.sample(), candidate.sample()
+        else:
+            second = candidate.sample()
+            yield baseline.sample(), second
+        if clock() >= deadline:
+            return
+
+
+def time_alone(stopwatch: Stopwatch, rounds: int, budget: float) -> list[float]:
+    warm_up(stopwatch)
+    deadline = clock() + budget
+    samples = [stopwatch.sample()]
+    while len(samples) < rounds and clock() < deadline:
+        samples.append(stopwatch.sample())
+    return samples

@@ -1,0 +1,117 @@
+"""What a check returns. `to_dict()` is its row in results.json."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import Any, ClassVar
+
+from halfproof.judge.accuracy import ClassScore, Score
+from halfproof.judge.speed import Speedup
+from halfproof.judge.verdicts import Cause, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    kind: ClassVar[str]
+
+    case: str
+    precision: str
+    mode: str
+    backend: str
+    device: str
+    threads: int | None = None
+    plan: dict[str, Any] | None = None
+
+    verdict: Verdict
+    cause: Cause | None
+    reason: str
+    module: str | None = None  # where an `error` was raised; "" is the model itself
+    reproduce: str | None = None
+
+    low_precision_share: float | None = None
+    audit: dict[str, Any] | None = None
+    fallbacks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        return strict_json({"kind": self.kind, **asdict(self)})
+
+    def __bool__(self) -> bool:
+        """So that `assert hp.check_accuracy(...)` cannot be green by accident."""
+        return self.verdict == Verdict.PASS
+
+    def __str__(self) -> str:
+        how = [self.mode, self.backend, self.device]
+        if self.threads:
+            how.append(f"{self.threads} thread{'s' * (self.threads > 1)}")
+        if self.plan:
+            how.append("with a plan")
+        outcome = f"{self.verdict}, {self.cause}" if self.cause else self.verdict
+        lines = [f"{self.case} at {self.precision} ({', '.join(how)}): {outcome}: {self.reason}"]
+        lines += self._details()
+        lines += [f"Note: {note}" for note in self.fallbacks + self.warnings]
+        if self.reproduce and self.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE):
+            lines.append(f"Reproduce:  {self.reproduce}")
+        return "\n".join(lines)
+
+    def _details(self) -> list[str]:
+        return []
+
+
+@dataclass(frozen=True)
+class ChangedExample:
+    index: int  # its position in the data, from 0
+    change: str
+    text: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AccuracyResult(Result):
+    kind = "accuracy"
+
+    examples: int = 0
+    changed: int = 0
+    metrics: dict[str, Score] = field(default_factory=dict)
+    classes: dict[str, ClassScore] = field(default_factory=dict, repr=False)
+    changed_examples: tuple[ChangedExample, ...] = ()
+
+    def _details(self) -> list[str]:
+        if not self.changed:
+            return []
+        lines = [f"{self.changed:,} of {self.examples:,} examples changed."]
+        if self.verdict != Verdict.PASS:
+            for example in self.changed_examples:
+                text = f" {example.text!r}" if example.text else ""
+                lines.append(f"  example {example.index}{text}: {example.change}")
+        return lines
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """Examples a second. `fp32` is the same backend's."""
+
+    native_fp32: float
+    fp32: float
+    value: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedResult(Result):
+    kind = "speed"
+
+    examples: int = 0  # in one timed pass
+    throughput: Throughput | None = None
+    speedup: Speedup | None = None
+    samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a pass
+    baseline_samples: tuple[float, ...] = field(default=(), repr=False)
+
+
+def strict_json(value: Any) -> Any:
+    """Plain JSON types. JSON has no NaN or infinity, so those become null."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value.value if isinstance(value, Enum) else value

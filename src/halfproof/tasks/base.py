@@ -1,0 +1,79 @@
+"""What every task provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.batch import Batch
+from halfproof.errors import UsageError
+from halfproof.tasks.tallies import Pair, Tally
+from halfproof.tensors import tensors_in
+
+IGNORED = -100
+
+# The values that a task judges: CPU tensors of floats, with one row for each example.
+# A tensor with a single row belongs to the whole batch.
+Reading = Sequence[Tensor]
+
+
+class Task(ABC):
+    @abstractmethod
+    def read(self, outputs: Any, batch: Batch) -> Reading:
+        """The part of the outputs that counts, with padding zeroed."""
+
+    @abstractmethod
+    def pair(self, fp32: Reading, low: Reading, batch: Batch) -> Sequence[Pair | None]:
+        """Each example at both precisions, or None for one that has no target."""
+
+    @abstractmethod
+    def new_tally(self) -> Tally: ...
+
+
+def logits(outputs: Any) -> Tensor:
+    """The outputs themselves, their `logits`, or their first tensor that is not a scalar loss."""
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        return outputs["logits"]
+    if isinstance(getattr(outputs, "logits", None), Tensor):
+        return outputs.logits
+    found = [tensor for tensor in tensors_in(outputs) if tensor.dim()]
+    if isinstance(outputs, Mapping) and len(found) > 1:
+        raise UsageError(
+            f"The model returns {', '.join(map(str, outputs))}. Name the scores 'logits', or "
+            "return them alone."
+        )
+    if not found:
+        raise UsageError(f"The model returns a {type(outputs).__name__} with no tensor of scores.")
+    return found[0]
+
+
+def target_ids(batch: Batch, shape: Sequence[int], classes: int | None) -> Tensor:
+    """The targets as a CPU tensor, checked against the shape and classes of the outputs."""
+    try:
+        targets = torch.as_tensor(batch.targets).cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(f"The targets must be a tensor of label ids: {error}") from error
+    if targets.shape == (*shape, 1):
+        targets = targets[..., 0]
+    if targets.shape != tuple(shape):
+        raise UsageError(
+            f"The targets have shape {list(targets.shape)}, but the model's outputs call for "
+            f"label ids of shape {list(shape)}."
+        )
+    ids = targets.long()
+    wrong = (ids != targets) | ((ids < 0) & (ids != IGNORED))
+    if classes is not None:
+        wrong |= ids >= classes
+    if wrong.any():
+        span = "from 0" if classes is None else f"from 0 to {classes - 1}"
+        raise UsageError(
+            f"The target {targets[wrong][0].item()} is not a label id {span}, nor {IGNORED}."
+        )
+    return ids
+
+
+def ids_as_floats(ids: Tensor) -> Tensor:
+    """A decoder marks non-finite scores with -1. Turn that back into NaN, so that it is seen."""
+    return ids.double().masked_fill(ids == -1, torch.nan)

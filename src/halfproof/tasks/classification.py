@@ -1,0 +1,63 @@
+"""One label for each example."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.batch import Batch
+from halfproof.errors import UsageError
+from halfproof.tasks.base import IGNORED, Reading, ids_as_floats, logits, target_ids
+from halfproof.tasks.matching import Matching
+from halfproof.tasks.tallies import Labelling
+
+
+class Classification(Matching):
+    """Takes scores `[B, C]` or ids `[B]`. Gates on accuracy, and reports macro averages too."""
+
+    gated = ("accuracy",)
+
+    def __init__(
+        self,
+        labels: Sequence[str] | None = None,
+        *,
+        show: Collection[str] = (),
+        max_class_drop: float = 0.05,
+    ) -> None:
+        super().__init__(show=show, max_class_drop=max_class_drop)
+        self.labels = None if labels is None else list(labels)
+
+    def read(self, outputs: Any, batch: Batch) -> Reading:
+        scores = logits(outputs).cpu()
+        classes = len(self.labels) if self.labels else None
+        if scores.dim() == 1 and not scores.is_floating_point():
+            ignored = target_ids(batch, scores.shape, classes) == IGNORED
+            return [ids_as_floats(scores).masked_fill(ignored, 0)]
+        # The argmax of a single score is always 0, at any precision.
+        if scores.dim() != 2 or scores.shape[1] < 2 or classes not in (None, scores.shape[1]):
+            raise UsageError(
+                f"Classification needs scores [batch, {classes or 'two or more classes'}] or "
+                f"integer ids [batch], but the model returns {list(scores.shape)}. For a single "
+                "logit z, return the two columns (0, z)."
+            )
+        ignored = target_ids(batch, scores.shape[:1], scores.shape[1]) == IGNORED
+        return [scores.float().masked_fill(ignored[:, None], 0)]
+
+    def gold(self, targets: Any) -> list[Labelling | None]:
+        ids = torch.as_tensor(targets).flatten().long().tolist()
+        return [None if label == IGNORED else {None: self._name(label)} for label in ids]
+
+    def predicted(self, scores: Tensor, targets: Any) -> list[Labelling]:
+        ids = scores.argmax(1) if scores.dim() == 2 else scores.nan_to_num().long()
+        broken = scores.reshape(len(scores), -1).isnan().any(1)
+        return [
+            {} if nan else {None: self._name(label)}
+            for label, nan in zip(ids.tolist(), broken.tolist(), strict=True)
+        ]
+
+    def _places(self, scores: Tensor, targets: Any) -> list[int]:
+        return [1] * len(scores)
+
+    def _name(self, label: int) -> str:
+        return self.labels[label] if self.labels and 0 <= label < len(self.labels) else str(label)
