@@ -1,0 +1,74 @@
+"""Finds the column, or the JSON key, that holds the tokens, tags, text or label."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from halfproof.data.source import Column, Source
+
+
+@dataclass(frozen=True)
+class Role:
+    noun: str
+    option: str
+    names: tuple[str, ...]  # what people call this column
+
+    def matches(self, header: Sequence[str], chosen: Column) -> list[int]:
+        """The columns with the chosen name, or with a usual one if no name was chosen."""
+        if isinstance(chosen, str) and chosen in header and as_number(chosen) is None:
+            return [at for at, name in enumerate(header) if name == chosen]
+        named = chosen is not None and as_number(chosen) is None
+        wanted = (plain(str(chosen)),) if named else self.names
+        return [at for at, name in enumerate(header) if plain(name) in wanted]
+
+    def find(
+        self, source: Source, line: int, header: Sequence[str], width: int, chosen: Column
+    ) -> int | None:
+        """The column that the option or the header points to. None if neither says."""
+        if (number := as_number(chosen)) is not None:
+            if not 0 < abs(number) <= width:
+                problem = f"{self.option} is {number}, but the columns are 1 to {width}."
+                raise source.error(line, problem)
+            return number - 1 if number > 0 else width + number
+        found = self.matches(header, chosen)
+        if len(found) > 1:
+            names = " or ".join(repr(header[at]) for at in found)
+            raise source.error(line, f"the {self.noun} could be {names}. Give {self.option}.")
+        if not found and chosen is not None:
+            there = f"There are {listed(header)}." if header else "Give its number."
+            raise source.error(
+                line, f"{self.option} is {chosen!r}, but nothing has that name. {there}"
+            )
+        return found[0] if found else None
+
+    def require(
+        self, source: Source, line: int, header: Sequence[str], width: int, chosen: Column
+    ) -> int:
+        found = self.find(source, line, header, width, chosen)
+        if found is None:
+            among = listed(header) if header else f"the {width} columns"
+            raise source.error(line, f"which of {among} is the {self.noun}? Give {self.option}.")
+        return found
+
+
+TOKEN = Role("token", "--token-column", ("token", "tokens", "word", "words", "form"))
+TAG = Role("tag", "--tag-column", ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"))
+PREDICTED = Role("prediction", "--predicted-column", TAG.names)
+TEXT = Role("text", "--text-column", ("text", "sentence", "review", "content", "tweet", "document"))
+LABEL = Role(
+    "label", "--label-column", ("label", "labels", "class", "sentiment", "target", "category")
+)
+
+
+def plain(name: str) -> str:
+    """A name without its case, padding or punctuation: "NER Tags" is "ner_tags"."""
+    return re.sub(r"\W+", "_", name.casefold()).strip("_")
+
+
+def as_number(column: Column) -> int | None:
+    return int(str(column)) if re.fullmatch(r"-?[0-9]{1,9}", str(column)) else None
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    shown = [repr(name if len(name) <= 40 else f"{name[:40]}...") for name in names[:most]]
+    return ", ".join(shown + [f"{len(names) - most:,} more"] * (len(names) > most))

@@ -1,0 +1,90 @@
+"""CoNLL columns and CoNLL-U: a token a line, and a blank line after each sentence."""
+
+from halfproof.data.columns import PREDICTED, TAG, TOKEN, Role
+from halfproof.data.conll_rows import CHUNK_TAG, WORD_ID, Sheet, read_sheet
+from halfproof.data.examples import Sentence
+from halfproof.data.source import Source
+
+
+def read_conll(source: Source, role: Role = TAG) -> list[Sentence]:
+    """A file of predictions may hold tags alone. Its tokens are then empty."""
+    sheet = read_sheet(source)
+    if not sheet.sentences:
+        return []
+    line, first = sheet.sentences[0][0]
+    options, width = source.options, len(first)
+    if width == 1 and role is not PREDICTED:
+        raise source.error(
+            line, "expected a token and a tag, but found one column. Give --delimiter or --format."
+        )
+    tag = role.find(source, line, sheet.header, width, options.tag_column)
+    if tag is None:
+        tag = _tag_column(source, sheet, role)
+    token = TOKEN.find(
+        source, line, sheet.header, width, options.token_column if width > 1 else None
+    )
+    if token is None:
+        token = _token_column(sheet, tag)
+    if token == tag:
+        raise source.error(line, f"--token-column and {role.option} are the same column.")
+    if sheet.is_conllu and set(_column(sheet, tag)) == {"_"}:
+        raise source.error(line, f"column {tag + 1} holds no tags, only '_'. Give {role.option}.")
+    return [
+        Sentence(
+            ["" if token is None else cells[token] for _, cells in rows],
+            [cells[tag] for _, cells in rows],
+            source.path,
+            [line for line, _ in rows],
+        )
+        for rows in sheet.sentences
+    ]
+
+
+def _tag_column(source: Source, sheet: Sheet, role: Role) -> int:
+    line, first = sheet.sentences[0][0]
+    width = len(first)
+    tagged = [at for at in range(1, width) if _holds_chunk_tags(_column(sheet, at))]
+    if not tagged and _holds_chunk_tags(_column(sheet, 0)):
+        return 0
+    if not tagged and sheet.is_conllu:
+        return role.require(source, line, sheet.header, width, "upos")
+    if not tagged:
+        # Parts of speech, say, which look like any other word.
+        simple = width <= 2 or (width == 3 and _is_bookkeeping(sheet, 0))
+        return width - 1 if simple else role.require(source, line, sheet.header, width, None)
+    # CoNLL-2003 has phrases, then names, and the last is meant. Two columns with the same types
+    # are gold and predicted, or outer and inner names. Only in predictions is it safely the last.
+    rivals = [at for at in tagged if _types(sheet, at) & _types(sheet, tagged[-1])]
+    if len(rivals) > 1 and role is not PREDICTED:
+        columns = " and ".join(str(at + 1) for at in rivals)
+        raise source.error(
+            line, f"columns {columns} hold the same kind of tag. Give {role.option}."
+        )
+    return tagged[-1]
+
+
+def _token_column(sheet: Sheet, tag: int) -> int | None:
+    others = [at for at in range(len(sheet.sentences[0][0].cells)) if at != tag]
+    before = (at for at in others if at < tag and not _is_bookkeeping(sheet, at))
+    return next(before, others[0] if others else None)
+
+
+def _is_bookkeeping(sheet: Sheet, at: int) -> bool:
+    """Whether the column counts words, or names their sentence or document."""
+    if all(WORD_ID.fullmatch(cell) for cell in _column(sheet, at)):
+        return True
+    longer = [rows for rows in sheet.sentences if len(rows) > 1]
+    return bool(longer) and all(len({cells[at] for _, cells in rows}) == 1 for rows in longer)
+
+
+def _holds_chunk_tags(cells: list[str]) -> bool:
+    """Most is enough, so that a mistyped tag is reported and does not hide its column."""
+    return 2 * sum(1 for cell in cells if CHUNK_TAG.fullmatch(cell)) > len(cells)
+
+
+def _types(sheet: Sheet, at: int) -> set[str]:
+    return {tag[2:] for tag in set(_column(sheet, at)) - {"O"}}
+
+
+def _column(sheet: Sheet, at: int) -> list[str]:
+    return [cells[at] for rows in sheet.sentences for _, cells in rows]

@@ -1,0 +1,144 @@
+"""Tells a column file's tokens from its comments, titles, header and sentence breaks."""
+
+import re
+from dataclasses import dataclass
+
+from halfproof.data.columns import TAG, TOKEN, plain
+from halfproof.data.rows import TITLE_ROWS, Row, likely_delimiters, row, split_rows, usual_width
+from halfproof.data.source import Source
+
+CHUNK_TAG = re.compile(r"O|[BIESLUM]-.+|[BI]")
+WORD_ID = re.compile(r"\d+([-.]\d+)?")
+
+_CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
+_SENTENCE_NAMES = ("sentence", "sentence_id", "sentence_idx", "sent_id")
+_COMMENT = re.compile(r"# [^=]+=")
+_DOCUMENT = "-DOCSTART-"
+_SAMPLED_LINES = 2000
+
+
+@dataclass(frozen=True)
+class Sheet:
+    header: list[str]
+    sentences: list[list[Row]]  # every row has the same width
+    is_conllu: bool
+
+
+def read_sheet(source: Source) -> Sheet:
+    delimiter = source.options.separator or _delimiter(source)
+    rows = _split(source, delimiter)
+    words = [row for row in rows if row.cells and not row.cells[0].startswith(("#", _DOCUMENT))]
+    width = usual_width(words or rows)
+    is_conllu = source.format == "conllu" or (
+        source.format is None
+        and width == len(_CONLLU)
+        and all(WORD_ID.fullmatch(cells[0]) for _, cells in words)
+    )
+    if is_conllu:
+        declared = re.match(r"# global\.columns *= *(.+)", source.text)
+        header = declared[1].split() if declared else _CONLLU
+    else:
+        header, rows = _without_header(source, rows, width)
+    if delimiter == " ":
+        tags = {"#"} | {cells[-1] for _, cells in words}
+        rows = [row for row in rows if not _is_spaced_comment(row.cells, tags)]
+    sentences = _sentences(source, rows, header, len(header) or width)
+    if is_conllu:  # "1-2" spans words that follow it, and "1.1" is a word left unsaid
+        sentences = [[row for row in rows if not _is_range(row.cells[0])] for rows in sentences]
+    return Sheet(header, [rows for rows in sentences if rows], is_conllu)
+
+
+def _delimiter(source: Source) -> str:
+    lines = [line.strip(" ") for line in source.text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]]
+    lines = [line for line in lines if line.strip() and not line.startswith("#")] or lines
+    if 2 * sum("\t" in line for line in lines) >= len(lines):
+        return "\t"
+    # "a, O" has a space too, but a column file would not end most of its tokens in a comma.
+    spaced = 2 * sum(bool(re.search(r"(^.|[^,;|]) ", line)) for line in lines) > len(lines)
+    if spaced and source.format != "csv":
+        return " "
+    return next(iter(likely_delimiters(source)), " ")
+
+
+def _split(source: Source, delimiter: str) -> list[Row]:
+    lines = enumerate(source.text.split("\n"), 1)
+    if delimiter == " ":
+        return [row(line, re.findall(r"[^ \t]+", text)) for line, text in lines]
+    if delimiter == "\t":
+        return _unquoted([row(line, text.split("\t")) for line, text in lines])
+    rows = split_rows(source, delimiter)
+    for line, cells in rows:
+        if any("\n" in cell for cell in cells):
+            raise source.error(line, 'a quote mark runs on to a later line. Write it as """".')
+    return rows
+
+
+def _unquoted(rows: list[Row]) -> list[Row]:
+    """A quote mark is a token like any other, unless a spreadsheet has quoted every one."""
+    marked = {cell for _, cells in rows for cell in cells if '"' in cell}
+    if marked <= {'""'} or not all(re.fullmatch(r'"([^"]|"")*"', cell) for cell in marked):
+        return rows
+    bare = {cell: cell[1:-1].replace('""', '"') for cell in marked}
+    return [row(line, (bare.get(cell, cell) for cell in cells)) for line, cells in rows]
+
+
+def _without_header(source: Source, rows: list[Row], width: int) -> tuple[list[str], list[Row]]:
+    """The header, if there is one, and the rows under it or under a title."""
+    options, top = source.options, rows[:TITLE_ROWS]
+    tagged = next((at for at, row in enumerate(top) if _has_chunk_tag(row.cells)), None)
+    for at, (_, cells) in enumerate(top[:tagged]):
+        names_tag = TAG.matches(cells, options.tag_column)
+        # Where the tags are parts of speech, "word NOUN" is a token.
+        names_token = TOKEN.matches(cells, options.token_column) and tagged == at + 1
+        if len(cells) == width and (names_tag or names_token):
+            return cells, rows[at + 1 :]
+    above = [cells for _, cells in top[: tagged or 0]]
+    # A title is set off by a blank line, or is a phrase. A lone word is a token with no tag.
+    set_off = above and not above[-1] and sum(map(bool, above)) <= 3
+    if set_off or all(len(cells) == 1 and " " in cells[0] for cells in above):
+        return [], rows[len(above) :]
+    return [], rows
+
+
+def _has_chunk_tag(cells: list[str]) -> bool:
+    words = cells[0].split()[-1:] if len(cells) == 1 else cells
+    return any(map(CHUNK_TAG.fullmatch, words))
+
+
+def _sentences(source: Source, rows: list[Row], header: list[str], width: int) -> list[list[Row]]:
+    numbered = next((at for at, name in enumerate(header) if plain(name) in _SENTENCE_NAMES), None)
+    sentences: list[list[Row]] = [[]]
+    number = ""
+    for line, cells in rows:
+        if not cells or cells[0].startswith(_DOCUMENT) or cells == header:
+            sentences.append([])
+            continue
+        if _COMMENT.match(cells[0]):
+            continue
+        if len(cells) == 1 < width and _has_chunk_tag(cells):
+            # A line typed with spaces in a file of tabs, or a token that is itself a space.
+            cells = cells[0].split() if " " in cells[0] else ["", *cells]
+        if len(cells) != width:
+            if cells[0].startswith("# ") or (cells[0].startswith("#") and not sentences[-1]):
+                continue  # "#" and hashtags are tokens only on a line with every column
+            raise source.error(
+                line,
+                f"expected {width} columns, but found {len(cells)}. Mend the line, or give "
+                "--delimiter or --format.",
+            )
+        if numbered is not None and cells[numbered] not in ("", number):
+            number = cells[numbered]
+            sentences.append([])
+        sentences[-1].append(Row(line, cells))
+    return sentences
+
+
+def _is_spaced_comment(cells: list[str], tags: set[str]) -> bool:
+    """With spaces between the columns, "# newpar" has as many as the token "# O"."""
+    if cells[:1] != ["#"]:
+        return False
+    return "=" in cells[2:4] or not (cells[-1] in tags or _has_chunk_tag(cells))
+
+
+def _is_range(word_id: str) -> bool:
+    return not word_id.isdigit() and WORD_ID.fullmatch(word_id) is not None

@@ -1,0 +1,35 @@
+"""What the readers return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True)
+class Sentence:
+    tokens: list[str]
+    tags: list[str]
+    path: Path
+    lines: list[int]  # of each token
+
+    @property
+    def line(self) -> int:
+        return self.lines[0]
+
+    @property
+    def text(self) -> str:
+        return " ".join(self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+    label: str  # "" where none was asked for
+    path: Path
+    line: int
+
+
+Example = Sentence | Text
+
+
+def place(example: Example) -> str:
+    return f"{example.path}, line {example.line}"

@@ -1,0 +1,78 @@
+"""JSON Lines: an object for each example. An array of such objects reads the same."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from halfproof.data.columns import LABEL, TAG, TEXT, TOKEN, Role
+from halfproof.data.examples import Sentence, Text
+from halfproof.data.source import Column, Source
+
+_OBJECT_START = re.compile(r"[^\s,\[\]]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+Record = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
+
+
+def read_json_sentences(source: Source, role: Role = TAG) -> list[Sentence]:
+    options, sentences = source.options, []
+    for line, record in _records(source):
+        tags = _strings(source, line, record, role, options.tag_column)
+        tokens = [""] * len(tags)
+        if role is TAG or TOKEN.matches([key for key, _ in record], options.token_column):
+            tokens = _strings(source, line, record, TOKEN, options.token_column)
+        if len(tokens) != len(tags):
+            raise source.error(line, f"there are {len(tokens)} tokens, but {len(tags)} tags.")
+        if tags:
+            sentences.append(Sentence(tokens, tags, source.path, [line] * len(tags)))
+    return sentences
+
+
+def read_json_texts(source: Source, labelled: bool) -> list[Text]:
+    options, texts = source.options, []
+    for line, record in _records(source):
+        text = _value(source, line, record, TEXT, options.text_column)
+        label = _value(source, line, record, LABEL, options.label_column) if labelled else ""
+        text, label = _string(source, line, text, TEXT), _string(source, line, label, LABEL)
+        texts.append(Text(text, label, source.path, line))
+    return texts
+
+
+def _records(source: Source) -> Iterator[tuple[int, Record]]:
+    text, decoder = source.text, json.JSONDecoder(object_pairs_hook=tuple)
+    line, start, end = 1, 0, 0
+    while found := _OBJECT_START.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        if found[0] != "{":
+            raise source.error(line, "expected a JSON object. If this is not JSON, give --format.")
+        try:
+            pairs, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise source.error(line, f"this is not valid JSON ({error}).") from None
+        yield line, list(pairs)
+
+
+def _value(source: Source, line: int, record: Record, role: Role, chosen: Column) -> Any:
+    if not record:
+        raise source.error(line, "the object is empty.")
+    keys = [key for key, _ in record]
+    return record[role.require(source, line, keys, len(keys), chosen)][1]
+
+
+def _strings(source: Source, line: int, record: Record, role: Role, chosen: Column) -> list[str]:
+    values = _value(source, line, record, role, chosen)
+    if not isinstance(values, list):
+        raise source.error(line, f"expected a list of {role.noun}s. Give its key as {role.option}.")
+    return [_string(source, line, value, role) for value in values]
+
+
+def _string(source: Source, line: int, value: Any, role: Role) -> str:
+    if not isinstance(value, str | int | float):
+        found = "null" if value is None else "a list or an object"
+        raise source.error(line, f"the {role.noun} is {found}. Check {role.option}.")
+    text = value.strip() if isinstance(value, str) else json.dumps(value)
+    if _SURROGATE.search(text):
+        raise source.error(line, f"the {role.noun} holds half of a UTF-16 surrogate pair.")
+    return text

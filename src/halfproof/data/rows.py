@@ -1,0 +1,98 @@
+"""Delimited text to rows of cells."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from halfproof.data.source import Source
+from halfproof.errors import UsageError
+
+DELIMITERS = "\t,;|"
+TITLE_ROWS = 20  # how far down a header may be
+_SAMPLED_ROWS = 200
+
+
+class Row(NamedTuple):
+    """Cells have no padding, and empty ones at the end are dropped. A blank row has none."""
+
+    line: int
+    cells: list[str]
+
+
+def row(line: int, cells: Iterable[str]) -> Row:
+    kept = [cell.strip() for cell in cells]
+    while kept and not kept[-1]:
+        kept.pop()
+    return Row(line, kept)
+
+
+def usual_width(rows: Iterable[Row]) -> int:
+    widths = Counter(len(cells) for _, cells in rows if cells)
+    return max(widths, key=lambda width: (widths[width], width), default=0)
+
+
+def split_rows(source: Source, delimiter: str) -> list[Row]:
+    """Follows CSV's quoting. With tabs, a quote mark may be just a character."""
+    if delimiter != "\t":
+        return list(_quoted_rows(source, delimiter))
+    raw = list(_raw_rows(source))
+    try:
+        quoted = list(_quoted_rows(source, delimiter))
+    except UsageError:
+        return raw
+    # A mark that opens one line and a mark that ends a later one would swallow the rows between.
+    swallowed = any("\n" in cell and "\t" in cell for _, cells in quoted for cell in cells)
+    return raw if swallowed and _evenness(raw) >= _evenness(quoted) else quoted
+
+
+def likely_delimiters(source: Source) -> list[str]:
+    """Those that split the first rows most evenly. None, if none splits half of them."""
+    shares = {delimiter: _evenness(sample(source, delimiter)) for delimiter in DELIMITERS}
+    shares["\t"] = max(shares["\t"], _evenness(_first_filled(_raw_rows(source))))
+    best = max(*shares.values(), 0.5)
+    likely = [delimiter for delimiter, share in shares.items() if share == best]
+    return ["\t"] if "\t" in likely else likely  # prose has commas, but no tabs
+
+
+def sample(source: Source, delimiter: str) -> list[Row]:
+    """The first rows that are not blank, or none if their quoting is broken."""
+    with suppress(UsageError):
+        return _first_filled(_quoted_rows(source, delimiter))
+    return _first_filled(_raw_rows(source)) if delimiter == "\t" else []
+
+
+def _first_filled(rows: Iterable[Row]) -> list[Row]:
+    return list(islice((row for row in rows if row.cells), _SAMPLED_ROWS))
+
+
+def _evenness(rows: list[Row]) -> float:
+    """The share of rows that have the usual number of cells, where that is two or more."""
+    widths = [len(cells) for _, cells in rows if cells]
+    width = usual_width(row for row in rows if len(row.cells) > 1)
+    return widths.count(width) / len(widths) if widths else 0.0
+
+
+def _raw_rows(source: Source) -> Iterator[Row]:
+    for line, text in enumerate(io.StringIO(source.text), 1):
+        yield row(line, text.split("\t"))
+
+
+def _quoted_rows(source: Source, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(
+        io.StringIO(source.text), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for cells in reader:
+            yield row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise source.error(
+            line,
+            f"cannot split this row at {delimiter!r}: {error}. A quoted cell must be closed, and "
+            'write its own quote marks as "". If the delimiter is another, give --delimiter.',
+        ) from None

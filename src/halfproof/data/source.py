@@ -1,0 +1,107 @@
+"""A data file's text, and the options for reading it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from halfproof.choices import require_one_of
+from halfproof.errors import UsageError
+
+FORMATS = ("conll", "conllu", "jsonl", "csv", "tsv", "text")
+MAX_FILE_BYTES = 128 * 2**20
+
+Column = str | int | None  # a name, or a number counted from 1, or from the end if negative
+
+_SUFFIXES = {
+    ".conllu": "conllu",
+    ".conllup": "conllu",
+    ".csv": "csv",
+    ".json": "jsonl",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".tsv": "tsv",
+}
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_DELIMITER_NAMES = {"tab": "\t", r"\t": "\t", "space": " "}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Each settles one thing that a file may leave unclear."""
+
+    format: str | None = None
+    token_column: Column = None
+    tag_column: Column = None
+    text_column: Column = None
+    label_column: Column = None
+    delimiter: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.format is not None:
+            require_one_of("format", self.format, FORMATS)
+        if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
+            raise UsageError(
+                f"--delimiter takes a character, tab or space, not {self.delimiter!r}."
+            )
+
+    @property
+    def separator(self) -> str | None:
+        return self.delimiter and _DELIMITER_NAMES.get(self.delimiter, self.delimiter)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Lines of `text` end in a line feed alone. U+0085 and U+2028 are text, not line ends."""
+
+    path: Path
+    text: str
+    options: ReadOptions
+
+    @classmethod
+    def open(cls, path: str | Path, options: ReadOptions | None = None) -> Self:
+        path, options = Path(path), options or ReadOptions()
+        text = _decode(path, _read_bytes(path), options.encoding or "utf-8-sig")
+        source = cls(path, text.replace("\r\n", "\n").replace("\r", "\n"), options)
+        if "\0" in text:
+            raise source.error(
+                source.text.count("\n", 0, source.text.index("\0")) + 1,
+                "there is a NUL byte. If this is text, give its --encoding, such as utf-16-le.",
+            )
+        if not text.strip():
+            raise UsageError(f"{path} is empty.")
+        return source
+
+    @property
+    def format(self) -> str | None:
+        """None when nothing says. Then it follows from the kind of example that is wanted."""
+        named = self.options.format or _SUFFIXES.get(self.path.suffix.lower())
+        return named or ("jsonl" if _JSON_START.match(self.text) else None)
+
+    def error(self, line: int, problem: str) -> UsageError:
+        return UsageError(f"{self.path}, line {line}: {problem}")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Use a sample.")
+    return data
+
+
+def _decode(path: Path, data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"{path}, line {line}: this is not {error.encoding} text. Give its --encoding, such "
+            "as cp1252 or utf-16."
+        ) from None
+    except (LookupError, UnicodeError):
+        raise UsageError(f"--encoding {encoding} is not a text encoding.") from None
