@@ -1,0 +1,33 @@
+"""The options that say how to read a data file."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any
+
+from halfproof.data.source import FORMATS
+
+_COLUMN = "its name, or its number from 1"
+READ_OPTIONS: dict[str, dict[str, Any]] = {
+    "format": {"choices": FORMATS, "help": "default: from the file's name and the task"},
+    "token_column": {"metavar": "COLUMN", "help": f"the tokens' column or key: {_COLUMN}"},
+    "tag_column": {"metavar": "COLUMN", "help": "the gold tags' column or key"},
+    "text_column": {"metavar": "COLUMN", "help": "the texts' column or key"},
+    "label_column": {"metavar": "COLUMN", "help": "the labels' column or key"},
+    "delimiter": {"metavar": "CHAR", "help": "what parts the columns: a character, tab or space"},
+    "encoding": {"help": "default: UTF-8, with or without a BOM"},
+}
+
+
+def add_read_arguments(parser: argparse.ArgumentParser, omit: Iterable[str] = ()) -> None:
+    group = parser.add_argument_group("reading files")
+    for name, settings in READ_OPTIONS.items():
+        if name not in omit:
+            group.add_argument(flag(name), **settings)
+
+
+def given_read_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in READ_OPTIONS if (value := vars(args).get(name)) is not None}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,166 @@
+"""Score predicted tags as conlleval does, and judge a low-precision run against an FP32 one."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from halfproof.commands.read_options import add_read_arguments, given_read_options
+from halfproof.data.align import align
+from halfproof.data.chunks import as_chunk_tags, chunks
+from halfproof.data.columns import PREDICTED
+from halfproof.data.examples import Sentence
+from halfproof.data.read import read_sentences
+from halfproof.data.source import ReadOptions, Source
+from halfproof.errors import UsageError
+from halfproof.judge.limits import Limit, parse_limit
+from halfproof.judge.verdicts import exit_status
+
+if TYPE_CHECKING:
+    from halfproof.tasks.tallies import MatchPair, MatchTally
+
+Tags = list[list[str]]
+Report = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "gold", metavar="GOLD", help="gold tags; alone, its last two columns are gold and predicted"
+    )
+    parser.add_argument("predicted", metavar="PREDICTED", nargs="?", help="predicted tags, in FP32")
+    parser.add_argument(
+        "low", metavar="PREDICTED_LOW", nargs="?", help="the same model's tags in low precision"
+    )
+    parser.add_argument(
+        "--max-drop", default="0.01", metavar="LIMIT", help="0.01 (the default), or 1%% of FP32"
+    )
+    parser.add_argument(
+        "--predicted-column", metavar="COLUMN", help="the predicted tags' column or key"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
+    add_read_arguments(parser, omit=("text_column", "label_column"))
+
+
+def run(args: argparse.Namespace) -> int:
+    from halfproof.tasks.tallies import MatchTally  # NumPy is slow to import
+
+    limit = parse_limit(args.max_drop)
+    gold, predictions = _read(args)
+    pairs = _pairs([sentence.tags for sentence in gold], predictions[0], predictions[-1])
+    tally = MatchTally()
+    for pair in pairs:
+        tally.add(pair)
+
+    report = _scores(tally, side=0)
+    report |= {"sentences": len(gold), "tokens": sum(len(sentence.tags) for sentence in gold)}
+    if args.low:
+        report |= {"low": _scores(tally, side=1), "changed": sum(pair.changed for pair in pairs)}
+        report |= _verdict(tally, limit)
+        if not report["changed"]:
+            _note(f"no chunk changed. Check that {args.low} was made in low precision.")
+    print(json.dumps(report, indent=2, allow_nan=False) if args.json else _text(report))
+    return exit_status([report["verdict"]]) if args.low else 0
+
+
+def _read(args: argparse.Namespace) -> tuple[list[Sentence], list[Tags]]:
+    options = ReadOptions(**given_read_options(args))
+    if args.predicted is None:
+        return _read_combined(Source.open(args.gold, options), args.predicted_column)
+
+    gold = read_sentences(Source.open(args.gold, options))
+    options = replace(options, tag_column=args.predicted_column or options.tag_column)
+    predictions = []
+    for path in filter(None, (args.predicted, args.low)):
+        aligned = align(gold, read_sentences(Source.open(path, options), PREDICTED))
+        if lines := aligned.differing_lines:
+            _note(
+                f"{len(lines):,} tokens of {path} are not the gold file's, the first on line "
+                f"{lines[0]}. They are scored by position."
+            )
+        predictions.append(aligned.tags)
+    return gold, predictions
+
+
+def _read_combined(
+    source: Source, predicted_column: str | None
+) -> tuple[list[Sentence], list[Tags]]:
+    def column(choice: str | int) -> list[Sentence]:
+        options = replace(source.options, tag_column=choice)
+        return read_sentences(replace(source, options=options), PREDICTED)
+
+    advice = "Give a PREDICTED file too, or --tag-column and --predicted-column."
+    chosen = source.options.tag_column
+    if source.format in ("jsonl", "conllu") and not (chosen and predicted_column):
+        raise UsageError(f"{source.path} has no usual place for predictions. {advice}")
+    gold, predicted = column(chosen or -2), column(predicted_column or -1)
+    gold_tags, predicted_tags = (
+        {tag for s in side for tag in s.tags} for side in (gold, predicted)
+    )
+    # Without this, a file of tokens and gold tags would score 0 and look like a bad model.
+    if not (chosen and predicted_column) and not gold_tags & predicted_tags:
+        raise source.error(gold[0].line, f"the last two columns have no tag in common. {advice}")
+    return gold, [[sentence.tags for sentence in predicted]]
+
+
+def _pairs(gold: Tags, fp32: Tags, low: Tags) -> list[MatchPair]:
+    from halfproof.tasks.tallies import MatchPair
+
+    names = sorted({tag for side in (gold, fp32, low) for tags in side for tag in tags})
+    try:
+        as_chunk_tag = dict(zip(names, as_chunk_tags(names), strict=True)).__getitem__
+    except UsageError as error:
+        raise UsageError(f"Gold and predicted tags are of different kinds: {error}") from None
+    pairs = []
+    for sentence in zip(gold, fp32, low, strict=True):
+        wanted, before, after = (chunks(map(as_chunk_tag, tags)) for tags in sentence)
+        pairs.append(MatchPair(wanted, before, after, places=len(sentence[0])))
+    return pairs
+
+
+def _scores(tally: MatchTally, side: int) -> Report:
+    correct, found, gold = tally.totals()[side]
+    classes = {
+        name: {**sides[side], "gold": count}
+        for name, (count, *sides) in tally.class_scores().items()
+    }
+    counts = {"gold": gold, "found": found, "correct": correct}
+    return {**tally.scores()[side], **counts, "classes": classes}
+
+
+def _verdict(tally: MatchTally, limit: Limit) -> Report:
+    from halfproof.judge.accuracy import judge_accuracy
+
+    finding = judge_accuracy(tally, limit)
+    return {
+        "verdict": finding.ruling.verdict,
+        "cause": finding.ruling.cause,
+        "reason": finding.ruling.reason,
+        "metrics": {name: asdict(score) for name, score in finding.metrics.items()},
+    }
+
+
+def _text(report: Report) -> str:
+    parts = [f"{report['tokens']:,} tokens in {report['sentences']:,} sentences"]
+    if "low" not in report:
+        return "\n\n".join([*parts, _table(report)])
+    outcome = ", ".join(filter(None, (report["verdict"], report["cause"])))
+    parts += [f"FP32: {_table(report)}", f"Low precision: {_table(report['low'])}"]
+    changed = f"{report['changed']:,} of {report['sentences']:,} sentences changed."
+    return "\n\n".join([*parts, f"{outcome}: {report['reason']}\n{changed}"])
+
+
+def _table(scores: Report) -> str:
+    from tabulate import tabulate
+
+    headers = ("precision", "recall", "f1", "gold")
+    named = [("all", scores), *scores["classes"].items()]
+    rows = [[name, *(each[header] for header in headers)] for name, each in named]
+    counts = "{gold:,} gold chunks, {found:,} found, {correct:,} correct".format_map(scores)
+    return f"{counts}\n{tabulate(rows, ('', *headers), floatfmt='.4f')}"
+
+
+def _note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)

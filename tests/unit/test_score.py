@@ -1,0 +1,136 @@
+"""`halfproof score`."""
+
+import csv
+import json
+import subprocess
+import sys
+
+import pytest
+
+from halfproof.cli import main
+
+GOLD = ["B-PER I-PER O", "O B-LOC", "B-ORG"]
+PREDICTED = ["B-PER O O", "O I-LOC", "O"]  # a short chunk, a stray I- that is right, and a miss
+EXPECTED = {"gold": 3, "found": 2, "correct": 1, "precision": 0.5, "recall": 1 / 3, "f1": 0.4}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def columns(name, *sides, token="w", gap="\n"):
+        blocks = [zip(*map(str.split, each), strict=True) for each in zip(*sides, strict=True)]
+        text = gap.join("".join(f"{token} {' '.join(row)}\n" for row in rows) for rows in blocks)
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return columns
+
+
+@pytest.fixture
+def score(capsys):
+    def run(*arguments):
+        status = main(["score", *map(str, arguments)])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in arguments and out else out, err
+
+    return run
+
+
+def headline(report):
+    return pytest.approx({key: report[key] for key in EXPECTED})
+
+
+def test_one_file(write, score):
+    status, report, _ = score(write("both", GOLD, PREDICTED), "--json")
+    assert (status, headline(report)) == (0, EXPECTED)
+    assert report["classes"]["LOC"] == {"precision": 1, "recall": 1, "f1": 1, "gold": 1}
+
+
+@pytest.mark.parametrize("shape", [{}, {"token": ""}, {"gap": ""}], ids=["same", "tags", "flat"])
+def test_two_files(write, score, shape):
+    status, report, err = score(write("gold", GOLD), write("fp32", PREDICTED, **shape), "--json")
+    assert (status, headline(report), err) == (0, EXPECTED, "")
+
+
+def test_predictions_are_the_last_column_of_their_file(write, score):
+    _, report, _ = score(write("gold", GOLD), write("both", GOLD, PREDICTED), "--json")
+    assert headline(report) == EXPECTED
+
+
+def test_json_lines_with_named_keys(tmp_path, score):
+    path = tmp_path / "both.jsonl"
+    records = [{"y": g.split(), "guess": p.split()} for g, p in zip(GOLD, PREDICTED, strict=True)]
+    path.write_text("\n".join(map(json.dumps, records)))
+    assert "--predicted-column" in score(path)[2]
+    _, report, _ = score(path, "--tag-column=y", "--predicted-column=guess", "--json")
+    assert headline(report) == EXPECTED
+
+
+def test_other_tokens_are_noted(write, score):
+    status, out, err = score(write("gold", GOLD), write("fp32", PREDICTED, token="x"))
+    assert status == 0
+    assert "3 gold chunks, 2 found, 1 correct" in out
+    assert "6 tokens" in err
+
+
+@pytest.mark.parametrize(
+    ("predicted", "message"),
+    [
+        (["O O O", "O", "O O"], "line 5: this sentence has 1 tokens"),
+        (["O O O", "O O"], "has 5 tokens"),
+        (["N V N", "N V", "N"], "different kinds"),
+    ],
+)
+def test_files_that_do_not_match(write, score, predicted, message):
+    status, out, err = score(write("gold", GOLD), write("fp32", predicted))
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_a_gold_file_alone_is_not_a_score_of_zero(write, score):
+    status, _, err = score(write("gold", GOLD))
+    assert status == 2
+    assert "PREDICTED" in err
+
+
+@pytest.mark.parametrize(
+    ("lost", "options", "status", "verdict", "cause"),
+    [
+        (1, [], 0, "pass", None),
+        (20, [], 3, "inconclusive", "too-few-examples"),
+        (60, [], 1, "fail", "accuracy"),
+        (60, ["--max-drop=10%"], 0, "pass", None),
+    ],
+)
+def test_paired_verdict(write, score, lost, options, status, verdict, cause):
+    right = ["B-X O"] * 2000
+    files = write("gold", right), write("fp32", right), write("low", ["O O"] * lost + right[lost:])
+    found, report, _ = score(*files, *options, "--json")
+    assert (found, report["verdict"], report["cause"]) == (status, verdict, cause)
+    assert (report["f1"], report["changed"], report["low"]["correct"]) == (1, lost, 2000 - lost)
+    assert report["metrics"]["recall"]["drop"] == pytest.approx(lost / 2000)
+    assert f"\n{verdict}" in score(*files, *options)[1]
+
+
+def test_torch_is_never_imported(write):
+    code = "import sys; from halfproof.cli import main; main(); print('torch' in sys.modules)"
+    files = write("gold", GOLD), write("fp32", PREDICTED), write("low", PREDICTED)
+    command = [sys.executable, "-c", code, "score", *files]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "inconclusive" in done.stdout
+    assert done.stdout.endswith("False\n")
+
+
+def test_wnut17_submissions_match_conlleval(shared_data, score):
+    folder = shared_data / "data/wnut17"
+    lines = (folder / "expected_scores.tsv").read_text().splitlines()
+    rows = list(csv.DictReader(lines, delimiter="\t"))
+    assert len(rows) == 7
+    for row in rows:
+        submission = folder / "submissions" / row["submission"]
+        _, report, err = score(folder / "emerging.test.annotated", submission, "--json")
+        for count in ("gold", "found", "correct"):
+            assert report[count] == int(row[count])
+        for metric in ("precision", "recall", "f1"):
+            assert f"{100 * report[metric]:.2f}" == row[f"conlleval_{metric}"]
+        differing = int(row["tokens_differing_from_gold"])
+        assert f"{differing:,} tokens" in err if differing else not err
