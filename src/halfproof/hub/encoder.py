@@ -1,0 +1,123 @@
+"""Examples to windows of token ids. Nothing is ever cut off."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from halfproof.data.examples import Example, Sentence, Text, place
+from halfproof.errors import UsageError
+from halfproof.tasks.base import IGNORED
+
+# All of an example's windows run in one batch, so this bounds the memory.
+MAX_EXAMPLE_TOKENS = 32_768
+_USUAL_WINDOW = 512
+_NO_LIMIT = 10**9  # a tokenizer with no limit reports a huge one
+
+
+@dataclass(frozen=True)
+class Encoded:
+    source: Example
+    windows: list[list[int]]  # all of one length
+    targets: list[int]  # one for each position of each window, or the one label of a text
+
+    @property
+    def tokens(self) -> int:
+        return len(self.windows) * len(self.windows[0])
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, config: Any, max_length: int | None, causal: bool) -> None:
+        self.tokenizer = tokenizer
+        self.prefix, self.suffix = self._special_tokens()
+        if causal:
+            self.suffix = []
+        self.pad_id = _first_id(
+            getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
+        )
+        self.unknown_id = _first_id(tokenizer.unk_token_id, self.pad_id)
+
+        limit = _longest_input(tokenizer, config)
+        if max_length is None:
+            max_length = min(limit, _USUAL_WINDOW) if causal or limit == _NO_LIMIT else limit
+        specials = len(self.prefix) + len(self.suffix)
+        if not specials + 2 <= max_length <= limit:
+            raise UsageError(
+                f"--max-length must be from {specials + 2} to {limit:,} for this model."
+            )
+        self.room = max_length - specials
+
+    def tagged(self, sentences: Sequence[Sentence], ids: Mapping[str, int]) -> Iterator[Encoded]:
+        """A word's first piece has its tag, in the one window where it has the most context."""
+        words = list({word for sentence in sentences for word in sentence.tokens})
+        pieces_of = dict(zip(words, self._pieces(words), strict=True))
+        before, after = [IGNORED] * len(self.prefix), [IGNORED] * len(self.suffix)
+        for sentence in sentences:
+            pieces, tags = [], []
+            for word, tag in zip(sentence.tokens, sentence.tags, strict=True):
+                pieces += pieces_of[word]
+                tags += [ids[tag]] + [IGNORED] * (len(pieces_of[word]) - 1)
+            targets = []
+            for seen, owned in windows(len(pieces), self.room):
+                targets += before + [tags[at] if at in owned else IGNORED for at in seen] + after
+            yield Encoded(sentence, self._windows(sentence, pieces), targets)
+
+    def labelled(self, texts: Sequence[Text], ids: Mapping[str, int]) -> Iterator[Encoded]:
+        for text, pieces in zip(texts, self._pieces([text.text for text in texts]), strict=True):
+            yield Encoded(text, self._windows(text, pieces), [ids[text.label]])
+
+    def blocks(self, texts: Sequence[Text]) -> Iterator[Encoded]:
+        """Each block of a document is an example, and each token is predicted once."""
+        # Nothing predicts a block's first token, so it is the start mark or the last one before.
+        shared = 0 if self.prefix else 1
+        for text, pieces in zip(texts, self._pieces([text.text for text in texts]), strict=True):
+            for start in range(0, len(pieces) - shared, self.room - shared):
+                block = pieces[start : start + self.room]
+                targets = [IGNORED] * len(self.prefix) + block
+                yield Encoded(text, [self.prefix + block], targets)
+
+    def _pieces(self, texts: list[str]) -> list[list[int]]:
+        """A text that the tokenizer drops, such as a zero-width space, is an unknown token."""
+        encoded = self.tokenizer(texts, add_special_tokens=False, truncation=False, verbose=False)
+        return [ids or [self.unknown_id] for ids in encoded["input_ids"]]
+
+    def _windows(self, example: Example, pieces: list[int]) -> list[list[int]]:
+        if len(pieces) > MAX_EXAMPLE_TOKENS:
+            raise UsageError(
+                f"{place(example)}: this example has {len(pieces):,} tokens, over the limit of "
+                f"{MAX_EXAMPLE_TOKENS:,}. Split it. In a column file, a blank line ends a sentence."
+            )
+        spans = (seen for seen, _ in windows(len(pieces), self.room))
+        return [self.prefix + pieces[span.start : span.stop] + self.suffix for span in spans]
+
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
+        inner = [at for at, is_special in enumerate(special) if not is_special]
+        if not inner:
+            raise UsageError("The tokenizer makes no token of the letter a.")
+        return ids[: inner[0]], ids[inner[-1] + 1 :]
+
+
+def windows(length: int, room: int) -> list[tuple[range, range]]:
+    """Half-overlapping windows of one size: what each sees, and the positions that it decides."""
+    last = max(length - room, 0)
+    starts = [*range(0, last, max(room // 2, 1)), last]
+    edges = [0, *((one + room + other) // 2 for one, other in pairwise(starts)), length]
+    return [
+        (range(start, min(start + room, length)), range(*owned))
+        for start, owned in zip(starts, pairwise(edges), strict=True)
+    ]
+
+
+def _longest_input(tokenizer: Any, config: Any) -> int:
+    positions = getattr(config, "max_position_embeddings", None) or -1
+    if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
+        positions -= 2  # these count positions from after the padding id
+    return int(
+        min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT, _NO_LIMIT)
+    )
+
+
+def _first_id(*ids: int | None) -> int:
+    return next((found for found in ids if found is not None and found >= 0), 0)
