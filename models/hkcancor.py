@@ -8,6 +8,7 @@ import tomllib
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pycantonese
 import torch
@@ -20,23 +21,27 @@ CARD = tomllib.loads((Path(__file__).parents[1] / "datasets/hkcancor.toml").read
 NAME_TYPES: list[str] = list(CARD["types"]["names"].values())
 LABELS = ["O", *(f"{at}-{kind}" for kind in NAME_TYPES + CARD["types"]["words"] for at in "BI")]
 PAD, UNKNOWN = 0, 1
+_GOLDEN_RATIO = 1.618034
 
 Utterance = list[tuple[str, str]]  # (word, tag)
 Batch = tuple[Tensor, Tensor]  # character ids and label ids, both [B, T]
 
 
-def batches(split: str, size: int = 50, *, by_length: bool = False, seed: int = 0) -> list[Batch]:
-    """Padded batches in a seeded order, so that the first few stand for them all.
+def batches(split: str, size: int = 50, *, seed: int | None = None) -> list[Batch]:
+    """Padded batches of utterances of like length.
 
-    `by_length` groups utterances of like length, for models that compute on padding.
+    A seed shuffles them. Without one, short and long batches alternate evenly, so that the first
+    few, which are the ones timed, stand for them all.
     """
-    shuffler = random.Random(seed)
+    shuffler = random.Random(seed or 0)
     examples = list(_encoded(split))
     shuffler.shuffle(examples)
-    if by_length:
-        examples.sort(key=lambda example: len(example[0]))
+    examples.sort(key=lambda example: len(example[0]))
     groups = [examples[first : first + size] for first in range(0, len(examples), size)]
-    if by_length:
+    if seed is None:
+        order = sorted(range(len(groups)), key=lambda rank: (rank + 1) * _GOLDEN_RATIO % 1)
+        groups = [groups[rank] for rank in order]
+    else:
         shuffler.shuffle(groups)
     return [
         (
@@ -94,7 +99,7 @@ def _encoded(split: str) -> list[tuple[Tensor, Tensor]]:
 @cache
 def _files() -> list[list[Utterance]]:
     corpus = pycantonese.hkcancor()
-    tokens = corpus.tokens(by_utterance=True, by_file=True)
+    tokens: Any = corpus.tokens(by_utterance=True, by_file=True)
     by_path = dict(zip(corpus.file_paths, tokens, strict=True))
     files = [
         [[(token.word, token.pos or "") for token in utterance] for utterance in by_path[path]]

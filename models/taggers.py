@@ -31,8 +31,7 @@ def case(name: str, split: str = "test") -> hp.Case:
     return hp.Case(
         name,
         model=partial(trained, name),
-        # The GRU packs its input. The encoder computes on padding, so it gets as little as can be.
-        data=partial(hkcancor.batches, split, 50, by_length=name == "bert-ner"),
+        data=partial(hkcancor.batches, split, size=50),
         task=hp.Tagging(hkcancor.LABELS, show=hkcancor.NAME_TYPES),
         reference=json.loads((WEIGHTS / f"{name}.json").read_text())[split],
         timed_batches=10,

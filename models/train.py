@@ -42,7 +42,7 @@ def train(name: str) -> None:
     )
     for epoch in range(recipe.epochs):
         losses = []
-        for ids, labels in hkcancor.batches("train", BATCH, by_length=True, seed=epoch):
+        for ids, labels in hkcancor.batches("train", BATCH, seed=epoch):
             hidden = (torch.rand(ids.shape) < HIDDEN_SHARE) & (ids != hkcancor.PAD)
             loss = model.loss(ids.masked_fill(hidden, hkcancor.UNKNOWN), labels)
             optimizer.zero_grad()

@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from halfproof.backends.onednn import optimize as optimize
+    from halfproof.backends.plan import Plan as Plan
     from halfproof.case import Case as Case
     from halfproof.checks.accuracy import check_accuracy as check_accuracy
     from halfproof.checks.speed import check_speed as check_speed
     from halfproof.crf import CRF as CRF
     from halfproof.errors import UsageError as UsageError
+    from halfproof.hub.case import hub_case as hub_case
     from halfproof.judge.limits import Relative as Relative
     from halfproof.results import AccuracyResult as AccuracyResult
     from halfproof.results import SpeedResult as SpeedResult
     from halfproof.tasks.classification import Classification as Classification
+    from halfproof.tasks.language_model import LanguageModel as LanguageModel
     from halfproof.tasks.matching import Matching as Matching
     from halfproof.tasks.outputs import Outputs as Outputs
     from halfproof.tasks.tagging import Tagging as Tagging
@@ -26,8 +29,10 @@ _HOMES = {
     "CRF": "crf",
     "Case": "case",
     "Classification": "tasks.classification",
+    "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
     "Outputs": "tasks.outputs",
+    "Plan": "backends.plan",
     "Relative": "judge.limits",
     "SpeedResult": "results",
     "Tagging": "tasks.tagging",
@@ -35,6 +40,7 @@ _HOMES = {
     "UsageError": "errors",
     "check_accuracy": "checks.accuracy",
     "check_speed": "checks.speed",
+    "hub_case": "hub.case",
     "optimize": "backends.onednn",
     "parametrize": "testing.matrix",
 }

@@ -34,7 +34,9 @@ class Batch:
     def size(self) -> int:
         if isinstance(self.inputs, PackedSequence):
             return int(self.inputs.batch_sizes[0])
-        if isinstance(self.targets, Sized) and not isinstance(self.targets, Tensor | Mapping | tuple):
+        if isinstance(self.targets, Sized) and not isinstance(
+            self.targets, Tensor | Mapping | tuple
+        ):
             return len(self.targets)
         for tensor in tensors_in((self.targets, self.inputs)):
             if tensor.dim():

@@ -21,6 +21,7 @@ class Case:
     data: batches of `(inputs, targets)`: a list, a DataLoader, or a function that returns them.
     reference: FP32's known scores. Without them, damaged weights pass at every precision.
     timed_batches: how many of the first batches a speed check runs.
+    example_text: gives the text of the example at a position in the data, for failure messages.
     """
 
     name: str
@@ -30,6 +31,7 @@ class Case:
     reference: Mapping[str, float] | None = None
     _: KW_ONLY
     timed_batches: int = 1
+    example_text: Callable[[int], str] | None = field(default=None, repr=False)
     _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -59,6 +61,12 @@ class Case:
                     "Load the model in FP32; halfproof makes the low-precision copy."
                 )
         return model
+
+    def text_of(self, example: int) -> str | None:
+        if self.example_text is None:
+            return None
+        text = self.example_text(example)
+        return text if len(text) <= 160 else text[:157] + "..."
 
     def batches(self) -> Iterator[Batch]:
         data = self.data() if callable(self.data) else self.data

@@ -72,6 +72,12 @@ class CRF(nn.Module):
         return self.start.float(), self.transitions.float(), self.end.float()
 
     def _checked_mask(self, emissions: Tensor, mask: Tensor | None) -> Tensor:
+        mask = self._mask_for(emissions, mask)
+        if (mask[:, 1:] > mask[:, :-1]).any():
+            raise UsageError("The CRF mask has a token after padding. Pad on the right only.")
+        return mask
+
+    def _mask_for(self, emissions: Tensor, mask: Tensor | None) -> Tensor:
         if emissions.dim() != 3 or emissions.shape[2] != self.num_labels:
             raise UsageError(
                 f"CRF emissions must be [batch, time, {self.num_labels}], "
@@ -83,7 +89,4 @@ class CRF(nn.Module):
             raise UsageError(
                 f"The CRF mask must be {list(emissions.shape[:2])}, not {list(mask.shape)}."
             )
-        mask = mask.bool()
-        if (mask[:, 1:] > mask[:, :-1]).any():
-            raise UsageError("The CRF mask has a token after padding. Pad on the right only.")
-        return mask
+        return mask.bool()

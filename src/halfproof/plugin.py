@@ -1,0 +1,93 @@
+"""The pytest plugin. It loads in every run, so torch is imported only once a trial needs it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+from halfproof.choices import BACKENDS, DEVICES, PRECISIONS
+from halfproof.commands.arguments import limit, names_from, scoped_speedup
+from halfproof.testing.benchmarks import install_replay_timer
+from halfproof.testing.run import TRIAL_PROPERTY, Run
+
+if TYPE_CHECKING:
+    from halfproof.testing.trial import Trial
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("halfproof", "low-precision gates").addoption
+    add(
+        "--halfproof-report",
+        default="halfproof-report",
+        metavar="DIR",
+        help="where results.json and report.md go (default: %(default)s)",
+    )
+    add(
+        "--halfproof-backend",
+        type=names_from(BACKENDS),
+        metavar="NAMES",
+        help=f"the backends to run, from {','.join(BACKENDS)}",
+    )
+    add(
+        "--halfproof-require",
+        type=names_from(PRECISIONS + DEVICES),
+        default=[],
+        metavar="NAMES",
+        help="fail if these precisions or devices had no test, or an emulated or untimed one",
+    )
+    add(
+        "--halfproof-allow-inconclusive",
+        action="store_true",
+        help="report an inconclusive verdict as an xfail, not a failure",
+    )
+    add(
+        "--halfproof-max-drop",
+        type=limit,
+        metavar="LIMIT",
+        help="replace every test's accuracy limit: 0.005, or 0.1%% of FP32",
+    )
+    add(
+        "--halfproof-min-speedup",
+        type=scoped_speedup,
+        action="append",
+        default=[],
+        metavar="[SCOPE=]RATIO",
+        help="replace the speed limit, everywhere or as in bf16,onednn=1.5; the last match wins",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "halfproof: a test made by halfproof.parametrize")
+    for name in PRECISIONS + DEVICES:
+        config.addinivalue_line("markers", f"{name}: a halfproof trial that runs with {name}")
+    if not hasattr(config, "workerinput"):  # under xdist, the controller reports for all
+        config.pluginmanager.register(Run(config), "halfproof-run")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    marks = metafunc.definition.iter_markers("halfproof")
+    matrices = [mark.kwargs["matrix"] for mark in marks if "matrix" in mark.kwargs]
+    if matrices:
+        backends = metafunc.config.getoption("halfproof_backend")
+        trials = [trial for matrix in matrices for trial in matrix.parameters(backends)]
+        metafunc.parametrize("trial", trials, indirect=True)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if item.get_closest_marker("halfproof"):
+        names = [name for name in PRECISIONS + DEVICES if item.get_closest_marker(name)]
+        item.user_properties.append((TRIAL_PROPERTY, " ".join(names)))
+        if item.config.pluginmanager.has_plugin("benchmark"):
+            install_replay_timer(item)
+
+
+@pytest.fixture
+def trial(request: pytest.FixtureRequest) -> Trial:
+    """One case, run one way. Decorate the test with `halfproof.parametrize`."""
+    from halfproof.testing.trial import Trial
+
+    if not hasattr(request, "param"):
+        pytest.fail("The trial fixture needs @hp.parametrize(case) on its test.", pytrace=False)
+    case, variant = request.param
+    return Trial(case, variant, request.node)

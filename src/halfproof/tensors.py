@@ -23,14 +23,16 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of `value`, in the same container types, with `change` applied to each tensor."""
+    """Applies `change` to each tensor. A container that it touches is copied, type and all."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, PackedSequence):
         data = change(value.data)
-        return value._replace(data=data).to(data.device) if data is not value.data else value
-    parts = {key: map_tensors(change, part) for key, part in _parts(value)}
-    if not parts:
+        orders = (order if order is None else order.to(data.device) for order in value[2:])
+        return PackedSequence(data, value.batch_sizes, *orders)
+    originals = _parts(value)
+    parts = {key: map_tensors(change, part) for key, part in originals}
+    if all(parts[key] is part for key, part in originals):
         return value
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(parts.values())

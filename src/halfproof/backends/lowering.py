@@ -1,14 +1,17 @@
 """Makes a copy of a model run in low precision, keeping its class, names and attributes."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from copy import deepcopy
+from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from halfproof.backends.forwards import Autocast, CastInputs, KeptInFp32
 from halfproof.errors import UsageError
-from halfproof.tensors import DTYPES, cast_floats, tensors_in
+from halfproof.tensors import DTYPES
 
 
 def inference_copy(model: nn.Module) -> nn.Module:
@@ -28,30 +31,54 @@ def inference_copy(model: nn.Module) -> nn.Module:
         raise UsageError(f"halfproof works on a copy, but copy.deepcopy fails: {error}") from error
 
 
-def lower(model: nn.Module, precision: str, mode: str) -> nn.Module:
-    """Changes `model` in place, and returns it."""
-    dtype = DTYPES[precision]
-    if dtype == torch.float32:
-        return model
-    if mode == "cast":
-        _cast_state(model, dtype)
-        _CastInputs.wrap(model, dtype)
-    else:
-        _Autocast.wrap(model, dtype)
-    return model
+class Lowering:
+    """Lowers `model` in place, and remembers its FP32 tensors for the modules that `keep` names."""
 
+    def __init__(self, model: nn.Module, precision: str, mode: str) -> None:
+        self.model, self.dtype = model, DTYPES[precision]
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._fp32_state = {module: own_floats(module) for module in model.modules()}
+        if self.dtype == torch.float32:
+            return
+        if mode == "cast":
+            self._cast_state()
+            CastInputs.wrap(model, self.dtype)
+        else:
+            Autocast.wrap(model, self.dtype)
 
-def _cast_state(model: nn.Module, dtype: torch.dtype) -> None:
-    converted: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
-    for module in model.modules():
-        for name, tensor in own_floats(module).items():
-            if tensor not in converted:
-                low = tensor.detach().to(dtype)
-                is_parameter = isinstance(tensor, nn.Parameter)
-                converted[tensor] = nn.Parameter(low, tensor.requires_grad) if is_parameter else low
-            setattr(module, name, converted[tensor])
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()
+    def keep(self, names: Collection[str], fp32_output: Collection[str] = ()) -> ExitStack:
+        """Returns those modules to FP32. Closing the result undoes that."""
+        # Descendants are wrapped too: a ModuleList is never called, and a parent may reach past
+        # its child. A module named itself goes by its own entry.
+        output_dtypes = {}
+        for name in sorted(names, key=len):
+            dtype = torch.float32 if name in fp32_output else self.dtype
+            output_dtypes.update(dict.fromkeys(self._named(name).modules(), dtype))
+        undo = ExitStack()
+        for module, dtype in output_dtypes.items():
+            undo.callback(_set_state, module, own_floats(module))
+            _set_state(module, self._fp32_state[module])
+            undo.callback(KeptInFp32.wrap(module, dtype).unwrap)
+            # A hook turns off nn.TransformerEncoderLayer's fast path, which skips its children.
+            undo.callback(module.register_forward_pre_hook(_do_nothing).remove)
+        return undo
+
+    def _named(self, name: str) -> nn.Module:
+        if name not in self._modules:
+            close = get_close_matches(name, self._modules, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise UsageError(f"The plan keeps {name!r}, but the model has no such module.{hint}")
+        return self._modules[name]
+
+    def _cast_state(self) -> None:
+        lowered: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+        for module, state in self._fp32_state.items():
+            for tensor in state.values():
+                if tensor not in lowered:
+                    lowered[tensor] = tensor.detach().to(self.dtype)
+                    if isinstance(tensor, nn.Parameter):
+                        lowered[tensor] = nn.Parameter(lowered[tensor], tensor.requires_grad)
+            _set_state(module, {name: lowered[tensor] for name, tensor in state.items()})
 
 
 def own_floats(module: nn.Module) -> dict[str, Tensor]:
@@ -63,34 +90,12 @@ def own_floats(module: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in state if tensor.is_floating_point()}
 
 
-class Forward:
-    """Stands in for one module's `forward`. Unlike a closure, it survives copying and pickling."""
-
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
-        self.module, self.dtype = module, dtype
-        self.__wrapped__: Callable[..., Any] = module.forward
-
-    @classmethod
-    def wrap(cls, module: nn.Module, dtype: torch.dtype = torch.float32) -> None:
-        module.forward = cls(module, dtype)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def device_type(self, inputs: Any) -> str:
-        tensors = self.module.parameters()
-        first = next(tensors, None)
-        first = next(tensors_in(inputs), None) if first is None else first
-        return "cpu" if first is None else first.device.type
+def _set_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    for name, tensor in state.items():
+        setattr(module, name, tensor)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()
 
 
-class _Autocast(Forward):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(self.device_type((args, kwargs)), self.dtype):
-            return self.__wrapped__(*args, **kwargs)
-
-
-class _CastInputs(Forward):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast_floats((args, kwargs), self.dtype)
-        return self.__wrapped__(*args, **kwargs)
+def _do_nothing(module: nn.Module, args: Any) -> None:
+    return None

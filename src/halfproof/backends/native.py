@@ -4,16 +4,26 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from halfproof.backends.lowering import inference_copy, lower
+from halfproof.backends.lowering import Lowering, inference_copy
 from halfproof.variant import Variant
 
 
 @dataclass(frozen=True)
 class Prepared:
-    model: nn.Module
+    lowering: Lowering
     fallbacks: tuple[str, ...] = ()  # where a stock operator stands in for a tuned one, and why
+
+    @property
+    def model(self) -> nn.Module:
+        return self.lowering.model
 
 
 def prepare(model: nn.Module, variant: Variant) -> Prepared:
-    copy = inference_copy(model).to(variant.device)
-    return Prepared(lower(copy, variant.precision, variant.mode))
+    return Prepared(lower(inference_copy(model).to(variant.device), variant, variant.mode))
+
+
+def lower(copy: nn.Module, variant: Variant, mode: str) -> Lowering:
+    lowering = Lowering(copy, variant.precision, mode)
+    if variant.plan:
+        lowering.keep(variant.plan.keep_fp32, variant.plan.fp32_output)
+    return lowering

@@ -1,13 +1,14 @@
 """The tuned CPU path: a fused GRU and Viterbi, packed linear layers, and autocast for the rest."""
 
 import warnings
-from typing import Any
 
 import torch
 from torch import nn
 
-from halfproof.backends.lowering import Forward, inference_copy, lower
-from halfproof.backends.native import Prepared
+from halfproof.backends.forwards import WithoutGradients
+from halfproof.backends.lowering import inference_copy
+from halfproof.backends.native import Prepared, lower
+from halfproof.backends.plan import Plan
 from halfproof.crf import CRF
 from halfproof.kernels.gru import FusedGRU
 from halfproof.kernels.linear import PackedLinear
@@ -23,13 +24,13 @@ _TUNED: dict[type[nn.Module], type[Tuned]] = {
 }
 
 
-def optimize(model: nn.Module, precision: str) -> nn.Module:
+def optimize(model: nn.Module, precision: str, plan: Plan | None = None) -> nn.Module:
     """A copy of an FP32 model for fast CPU inference. It is what `backend="onednn"` runs.
 
     The copy has the original's class, attributes and call signature. It takes FP32 inputs or
     inputs in its own precision, and computes no gradients.
     """
-    prepared = prepare(model, Variant(precision, backend="onednn"))
+    prepared = prepare(model, Variant.of(precision, backend="onednn", plan=plan))
     for fallback in prepared.fallbacks:
         warnings.warn(f"halfproof: {fallback}", stacklevel=2)
     return prepared.model
@@ -38,8 +39,8 @@ def optimize(model: nn.Module, precision: str) -> nn.Module:
 def prepare(model: nn.Module, variant: Variant) -> Prepared:
     copy = inference_copy(model).cpu()
     fallbacks = {_tune(module, DTYPES[variant.precision]) for module in copy.modules()}
-    _WithoutGradients.wrap(lower(copy, variant.precision, "autocast"))
-    return Prepared(copy, tuple(sorted(filter(None, fallbacks))))
+    WithoutGradients.wrap(copy)
+    return Prepared(lower(copy, variant, "autocast"), tuple(sorted(filter(None, fallbacks))))
 
 
 def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
@@ -54,9 +55,3 @@ def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
     module.__class__ = _TUNED[kind]
     obstacle = _TUNED[kind].obstacle(dtype)
     return f"stock {kind.__name__} runs: {obstacle}" if obstacle else None
-
-
-class _WithoutGradients(Forward):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            return self.__wrapped__(*args, **kwargs)

@@ -3,12 +3,15 @@
 import warnings
 from itertools import chain
 
+from halfproof.backends.plan import Plan
 from halfproof.case import Case
 from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip, result_fields
+from halfproof.checks.reproduce import with_reproduction
 from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure.predictions import Evidence, gather_evidence
+from halfproof.progress import progress_bar
 from halfproof.results import AccuracyResult, ChangedExample
 from halfproof.variant import Variant
 
@@ -17,16 +20,23 @@ def check_accuracy(
     case: Case,
     precision: str,
     *,
-    mode: str = "autocast",
+    mode: str | None = None,
     backend: str = "native",
     device: str = "cpu",
     max_drop: Limit = 0.01,
+    plan: Plan | None = None,
 ) -> AccuracyResult:
-    """Scores the case at `precision` against native FP32, on the same examples."""
-    return run_accuracy(case, Variant(precision, mode, backend, str(device)), max_drop)
+    """Scores the case at `precision` against native FP32, on the same examples.
+
+    `mode` is "autocast" unless it, or the plan, says "cast".
+    """
+    variant = Variant.of(precision, mode, backend, device, plan=plan)
+    return with_reproduction(run_accuracy(case, variant, max_drop), case, max_drop=max_drop)
 
 
-def run_accuracy(case: Case, variant: Variant, max_drop: Limit) -> AccuracyResult:
+def run_accuracy(
+    case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False
+) -> AccuracyResult:
     require_fraction("max_drop", as_share(max_drop))
     if skipped := reason_to_skip(variant):
         return AccuracyResult(**result_fields(case, variant, skipped))
@@ -35,7 +45,9 @@ def run_accuracy(case: Case, variant: Variant, max_drop: Limit) -> AccuracyResul
         batches = case.batches()
         first = next(batches)
         fp32, candidate = bench.reference(first), bench.runner(variant)
-        evidence = gather_evidence(case.task, chain([first], batches), fp32, candidate)
+        total = len(case.data) if isinstance(case.data, list | tuple) else None
+        with progress_bar("Scoring batches", progress, chain([first], batches), total) as stream:
+            evidence = gather_evidence(case.task, stream, fp32, candidate)
     return _result(case, variant, evidence, max_drop, tuple(bench.fallbacks))
 
 
@@ -59,7 +71,8 @@ def _result(
         metrics=finding.metrics,
         classes=finding.classes,
         changed_examples=tuple(
-            ChangedExample(change.index, change.description) for change in evidence.worst_changes
+            ChangedExample(change.index, change.description, case.text_of(change.index))
+            for change in evidence.worst_changes
         ),
         fallbacks=fallbacks,
         warnings=cautions,

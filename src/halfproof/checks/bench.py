@@ -71,13 +71,14 @@ def result_fields(
     case: Case, variant: Variant, ruling: Ruling, audit: Audit | None = None
 ) -> dict[str, Any]:
     """The fields that results of every kind have."""
-    fields = {
+    fields: dict[str, Any] = {
         "case": case.name,
         "precision": variant.precision,
         "mode": BACKENDS[variant.backend].own_mode or variant.mode,
         "backend": variant.backend,
         "device": variant.device,
         "threads": variant.threads,
+        "plan": variant.plan.to_dict() if variant.plan else None,
         "verdict": ruling.verdict,
         "cause": ruling.cause,
         "reason": ruling.reason,

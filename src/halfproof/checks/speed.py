@@ -7,9 +7,11 @@ from statistics import median
 
 import torch
 
+from halfproof.backends.plan import Plan
 from halfproof.batch import Batch
 from halfproof.case import Case
 from halfproof.checks.bench import Bench, judge_audit, open_bench, reason_to_skip, result_fields
+from halfproof.checks.reproduce import with_reproduction
 from halfproof.errors import UsageError
 from halfproof.judge.limits import require_positive
 from halfproof.judge.speed import Speedup, judge_speed, median_ratio
@@ -31,19 +33,21 @@ def check_speed(
     case: Case,
     precision: str,
     *,
-    mode: str = "autocast",
+    mode: str | None = None,
     backend: str = "native",
     device: str = "cpu",
     min_speedup: float = 1.0,
     threads: int | None = None,
+    plan: Plan | None = None,
     budget: float = DEFAULT_BUDGET,
 ) -> SpeedResult:
     """Races `precision` against the same backend's FP32, for at most about `budget` seconds.
 
     At "fp32" a tuned backend races native FP32, and native FP32 only reports its throughput.
     """
-    variant = Variant(precision, mode, backend, str(device), threads)
-    return run_speed(case, variant, min_speedup, budget)
+    variant = Variant.of(precision, mode, backend, device, threads, plan)
+    result = run_speed(case, variant, min_speedup, budget)
+    return with_reproduction(result, case, min_speedup=min_speedup, budget=budget)
 
 
 def run_speed(

@@ -1,6 +1,7 @@
 """A task's tally to scores and a ruling."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -88,7 +89,7 @@ def _judge_classes(tally: MatchTally, limit: float) -> tuple[dict[str, ClassScor
     classes, broken = {}, []
     for name, (gold, fp32, low) in tally.class_scores().items():
         metrics = {key: Score(fp32[key], low[key], fp32[key] - low[key]) for key in fp32}
-        counts = tally.class_counts.get(name, {})
+        counts = tally.class_counts.get(name) or Counter()
         interval = count_interval(counts, METRICS["recall"], len(tally.class_counts))
         metrics["recall"] = replace(_bounded(metrics["recall"], interval), limit=limit)
         failed = interval is not None and interval.lower > limit

@@ -16,6 +16,9 @@ class Relative:
     def __post_init__(self) -> None:
         require_fraction("A relative limit", self.share)
 
+    def __str__(self) -> str:
+        return f"{self.share * 100:g}%"
+
 
 Limit = float | Relative
 

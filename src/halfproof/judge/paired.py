@@ -15,6 +15,8 @@ Metric = Callable[[Floats], Floats]  # of [..., (correct, predicted, gold)]
 
 Z = 1.645
 SKEW = 0.57
+# The 99% normal quantile. On ten exponentially spread values, it is what holds 95%.
+Z_FOR_SKEWED = 2.326
 
 
 def _ratio(top: Floats, bottom: Floats) -> Floats:
@@ -44,7 +46,7 @@ class Interval:
         if gap < 1e-9:
             return None
         needed = self.examples * (6.2 * self.spread / gap**2 + 3.3 * self.unseen / gap)
-        return max(math.ceil(needed), self.examples + 1)
+        return max(round(needed), self.examples + 1)
 
 
 def count_interval(
@@ -83,17 +85,12 @@ def count_interval(
 
 
 def mean_interval(rises: Floats, tokens: Floats) -> Interval:
-    """Bounds on the rise in loss per token, from each example's summed rise. Needs two or more.
-
-    Every example's loss moves, so the spread does not collapse as it does for counts.
-    """
+    """Bounds on the rise in loss per token, from each example's summed rise. Needs two or more."""
     count = len(rises)
     rise = float(rises.sum() / tokens.sum())
     shares = (rises - rise * tokens) / tokens.sum()
     spread = float((shares**2).sum()) * count / (count - 1)
-    student = Z + (Z**3 + Z) / (4 * (count - 1))
-    margin = student * math.sqrt(spread)
-    lean = 2 * SKEW * float((shares**3).sum()) / spread if spread else 0.0
-    # Skew widens the side that it points to, and never narrows the other.
-    lower, upper = rise - margin + min(lean, 0), rise + margin + max(lean, 0)
-    return Interval(rise, lower, upper, count, spread, 0.0)
+    # Rises are skewed, and a small sample tends to miss the large ones. Allow for one more.
+    unseen = float(np.abs(shares).max())
+    margin = unseen + Z_FOR_SKEWED * math.sqrt(spread + unseen**2)
+    return Interval(rise, rise - margin, rise + margin, count, spread, unseen)

@@ -59,12 +59,15 @@ def _built_library() -> Path:
 
 def _compile_command() -> list[str]:
     torch_folder = Path(torch.__file__).parent
+    first, *others = sorted(source.name for source in _HERE.glob("*.cpp"))
     return [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O3", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"),
         *_INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-isystem{torch_folder / 'include'}",
-        *sorted(source.name for source in _HERE.glob("*.cpp")),
+        # One translation unit, since nearly all the time goes on parsing PyTorch's headers.
+        *(f"-include{name}" for name in others),
+        first,
         *(f"-L{torch_folder / 'lib'}", "-lc10", "-ltorch_cpu"),
     ]

@@ -7,6 +7,10 @@
 #include <cstdint>
 #include <cstring>
 
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#endif
+
 namespace halfproof {
 
 #if defined(__AVX512F__)
@@ -43,16 +47,32 @@ inline void store(c10::BFloat16* to, Floats value) {
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
 
+template <typename T>
+void convert(const float* from, int64_t count, T* to) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+  for (; i < count; ++i) to[i] = from[i];
+}
+
+// Both give `b` when either is NaN. GCC would spend two instructions on each of the plain forms.
+#if defined(__AVX512F__)
+inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+#else
+inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
 // exp(x) - 1, which keeps its relative accuracy near zero. It saturates past |x| = 80.
 inline Floats expm1(Floats x) {
-  x = x > 80.f ? splat(80.f) : x;
-  x = x < -80.f ? splat(-80.f) : x;
+  x = larger(splat(-80.f), smaller(splat(80.f), x));
   // x = n ln 2 + r. Adding 1.5 * 2^23 leaves the integer n in the low bits.
   const Floats shifted = x * 1.44269504f + 12582912.f;
   const Floats n = shifted - 12582912.f;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  const Floats series =
-      r + r * r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720)))));
+  const Floats square = r * r;
+  const Floats tail = (1.f / 24 + r * (1.f / 120)) + square * (1.f / 720);
+  const Floats series = r + square * ((1.f / 2 + r * (1.f / 6)) + square * tail);
   const Floats power = (Floats)(((Words)shifted + 127) << 23);
   return power * series + (power - 1.f);
 }

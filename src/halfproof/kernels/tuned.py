@@ -1,6 +1,6 @@
 """What the tuned modules share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -31,20 +31,16 @@ class Tuned(nn.Module):
             and not x.is_nested
             and x.numel() > 0
             and x.dtype in (dtype, torch.float32)
+            and weight.numel() > 0
             and weight.dtype == torch.float32
             and not self.training
             and self.obstacle(dtype) is None
         )
         return dtype if usable else None
 
-    def packed(
-        self,
-        dtype: torch.dtype,
-        weights: Iterable[Tensor | None],
-        pack: Callable[[torch.dtype], Packed],
-    ) -> Packed:
+    def packed(self, dtype: torch.dtype, pack: Callable[[torch.dtype], Packed]) -> Packed:
         """`pack(dtype)`, remembered until the weights change, as after `load_state_dict`."""
-        stamp = [(weight.data_ptr(), weight._version) for weight in weights if weight is not None]
+        stamp = [(w.data_ptr(), w._version) for w in self._parameters.values() if w is not None]
         remembered = self.__dict__.setdefault("_packed", {})
         if dtype not in remembered or remembered[dtype][0] != stamp:
             with torch.no_grad():

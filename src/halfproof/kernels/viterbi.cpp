@@ -53,8 +53,7 @@ void extend(const Chain& chain, const float* previous, float* next) {
     for (int64_t from = 0; from < chain.labels; ++from) {
       const float* moves = &chain.leaving[from * chain.width + to];
       for (int64_t v = 0; v < kVectors; ++v) {
-        const Floats score = previous[from] + load(moves + v * kLanes);
-        best[v] = score > best[v] ? score : best[v];
+        best[v] = larger(previous[from] + load(moves + v * kLanes), best[v]);
       }
     }
     for (int64_t v = 0; v < kVectors; ++v) store(next + to + v * kLanes, best[v]);
@@ -81,19 +80,29 @@ bool decode(const Chain& chain, const float* emissions, int64_t length, float* s
   return true;
 }
 
-at::Tensor viterbi(const at::Tensor& emissions_in, const at::Tensor& lengths_in,
-                   const at::Tensor& start_in, const at::Tensor& transitions_in,
-                   const at::Tensor& end_in) {
-  const at::Tensor emissions = emissions_in.contiguous(), lengths = lengths_in.contiguous();
-  const at::Tensor start = start_in.contiguous(), end = end_in.contiguous();
-  const at::Tensor transitions = transitions_in.contiguous();
+// Each row's number of tokens.
+std::vector<int64_t> lengths_of(const at::Tensor& mask) {
+  std::vector<int64_t> lengths;
+  const bool* row = mask.const_data_ptr<bool>();
+  for (int64_t i = 0, steps = mask.size(1); i < mask.size(0); ++i, row += steps) {
+    TORCH_CHECK_VALUE(std::is_sorted(row, row + steps, std::greater<>()), "viterbi: bad mask");
+    lengths.push_back(std::count(row, row + steps, true));
+  }
+  return lengths;
+}
+
+at::Tensor viterbi(const at::Tensor& any_emissions, const at::Tensor& mask,
+                   const at::Tensor& any_start, const at::Tensor& any_transitions,
+                   const at::Tensor& any_end) {
+  const auto fp32 = [](const at::Tensor& tensor) { return tensor.to(at::kFloat).contiguous(); };
+  const at::Tensor emissions = fp32(any_emissions), transitions = fp32(any_transitions);
+  const at::Tensor start = fp32(any_start), end = fp32(any_end);
   const int64_t batch = emissions.size(0), steps = emissions.size(1), labels = emissions.size(2);
-  const int64_t* length = lengths.const_data_ptr<int64_t>();
-  TORCH_CHECK(emissions.dim() == 3 && labels > 0 && lengths.numel() == batch &&
+  TORCH_CHECK(emissions.dim() == 3 && labels > 0 && mask.sizes() == emissions.sizes().slice(0, 2) &&
                   start.numel() == labels && end.numel() == labels &&
-                  transitions.numel() == labels * labels &&
-                  std::all_of(length, length + batch, [&](int64_t n) { return 0 <= n && n <= steps; }),
+                  transitions.numel() == labels * labels,
               "viterbi: the sizes do not agree");
+  const std::vector<int64_t> length = lengths_of(mask.contiguous());
 
   const int64_t width = round_up(labels, kBlock);
   Chain chain{labels, width, start.const_data_ptr<float>(), end.const_data_ptr<float>(),
@@ -107,7 +116,7 @@ at::Tensor viterbi(const at::Tensor& emissions_in, const at::Tensor& lengths_in,
 
   const bool usable = all_usable(start) && all_usable(transitions) && all_usable(end);
   const float* sentences = emissions.const_data_ptr<float>();
-  at::Tensor paths = at::full({batch, steps}, kPadding, lengths.options());
+  at::Tensor paths = at::full({batch, steps}, kPadding, mask.options().dtype(at::kLong));
   int64_t* path = paths.data_ptr<int64_t>();
   at::parallel_for(0, batch, 8, [&](int64_t first, int64_t last) {
     std::vector<float> scores(steps * width);
@@ -125,7 +134,7 @@ at::Tensor viterbi(const at::Tensor& emissions_in, const at::Tensor& lengths_in,
 
 TORCH_LIBRARY_FRAGMENT(halfproof, library) {
   library.def(
-      "viterbi(Tensor emissions, Tensor lengths, Tensor start, Tensor transitions, Tensor end) "
+      "viterbi(Tensor emissions, Tensor mask, Tensor start, Tensor transitions, Tensor end) "
       "-> Tensor");
   library.impl("viterbi", c10::DispatchKey::CPU, viterbi);
 }

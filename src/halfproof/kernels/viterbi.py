@@ -1,5 +1,7 @@
 """hp.CRF on the fused decoder in viterbi.cpp."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
@@ -13,8 +15,15 @@ class FusedCRF(Tuned, CRF):
     def obstacle(dtype: torch.dtype) -> str | None:
         return library_problem()
 
-    def _viterbi(self, emissions: Tensor, mask: Tensor) -> Tensor:
-        if not emissions.is_cpu or library_problem():
-            return super()._viterbi(emissions, mask)
-        scores = (parameter.detach() for parameter in self._parameters_in_fp32())
-        return torch.ops.halfproof.viterbi(emissions, mask.sum(1), *scores)
+    def forward(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
+        if emissions.is_cpu and not library_problem():
+            # The kernel checks the mask itself. If it objects, the plain decoder explains why.
+            with suppress(ValueError):
+                return torch.ops.halfproof.viterbi.default(
+                    emissions,
+                    self._mask_for(emissions, mask),
+                    self.start,
+                    self.transitions,
+                    self.end,
+                )
+        return super().forward(emissions, mask)

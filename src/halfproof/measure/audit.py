@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from halfproof.backends.forwards import inside_kept_module
 from halfproof.measure.products import FORMULAS, may_hide_products
 from halfproof.tensors import DTYPES
 
@@ -58,6 +59,7 @@ class _Counting(TorchDispatchMode):
         if name in FORMULAS:
             dtype, count = FORMULAS[name](args, result)
             self.audit.multiply_adds[_NAMES.get(dtype, str(dtype).removeprefix("torch."))] += count
+            self.audit.kept += count * (inside_kept_module() and dtype.itemsize > 2)
         elif may_hide_products(name):
             self.audit.unknown.add(name)
         return result

@@ -1,4 +1,4 @@
-"""One pass over the data, with both precisions on each batch, so that no shuffle can unpair them."""
+"""One pass over the data, with both precisions on each batch, so no shuffle can unpair them."""
 
 import heapq
 from collections.abc import Iterable
@@ -99,7 +99,7 @@ def compare(task: Task, batch: Batch, before: Reading, candidate: Runner) -> lis
         raise CandidateError("", problem)
     pairs = task.pair(before, after, batch)
     broken = nonfinite_rows(before, after, len(pairs)).tolist()
-    return [pair and Outcome(pair, nan) for pair, nan in zip(pairs, broken, strict=True)]
+    return [Outcome(pair, nan) if pair else None for pair, nan in zip(pairs, broken, strict=True)]
 
 
 def record(evidence: Evidence, outcomes: Iterable[Outcome | None], position: int) -> None:

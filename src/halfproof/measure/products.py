@@ -44,9 +44,11 @@ def _recurrent(weights: Callable[[Sequence[Any]], Sequence[Tensor]]) -> Formula:
 
 
 def _fused_gru(args: Sequence[Any], result: Any) -> Work:
-    x, _, initial, weights = args[:4]
-    directions, _, hidden = initial.shape
-    return weights.dtype, len(x) * directions * 3 * hidden * (x.shape[1] + hidden)
+    x, (y, last), hidden = args[0], result, args[5]
+    directions = y.shape[1] // hidden
+    layers = len(last) // directions
+    depths = x.shape[1] + (layers - 1) * y.shape[1] + layers * hidden
+    return args[4][0].dtype, len(x) * directions * 3 * hidden * depths
 
 
 def _bilinear(args: Sequence[Any], result: Tensor) -> Work:
@@ -70,6 +72,7 @@ FORMULAS: dict[str, Formula] = {
         _matrix_product(1),
     ),
     **_each("aten::linear aten::mkldnn_linear mkldnn::_linear_pointwise", _linear),
+    "halfproof::linear": _linear,
     **_each(
         "aten::convolution aten::_convolution aten::mkldnn_convolution aten::cudnn_convolution "
         "mkldnn::_convolution_pointwise",
@@ -85,7 +88,7 @@ FORMULAS: dict[str, Formula] = {
     "aten::_cudnn_rnn": _recurrent(lambda args: args[1]),
     "aten::_trilinear": _bilinear,
     **_each("aten::_cdist_forward aten::_euclidean_dist", _distances),
-    "halfproof::gru_layer": _fused_gru,
+    "halfproof::gru": _fused_gru,
 }
 
 # ATen operators with one of these words in their name multiply matrices.

@@ -68,10 +68,14 @@ class MatchTally:
             confusion.update((gold.get(at), predicted.get(at)) for at in {**gold, **predicted})
             hits.append([label for _, label in gold.items() & predicted.items()])
         fp32, low = hits
-        self.counts[(len(fp32), len(pair.fp32), len(gold)), (len(low), len(pair.low), len(gold))] += 1
+        self.counts[
+            (len(fp32), len(pair.fp32), len(gold)), (len(low), len(pair.low), len(gold))
+        ] += 1
         for label, total in Counter(gold.values()).items():
             # Only recall is gated by class, and it needs no count of predictions.
-            self.class_counts[label][(fp32.count(label), 0, total), (low.count(label), 0, total)] += 1
+            self.class_counts[label][
+                (fp32.count(label), 0, total), (low.count(label), 0, total)
+            ] += 1
         self._places += pair.places
 
     def totals(self) -> tuple[Counts, Counts]:
@@ -80,7 +84,7 @@ class MatchTally:
         for pair, examples in self.counts.items():
             summed += np.array(pair) * examples
         fp32, low = summed.tolist()
-        return tuple(fp32), tuple(low)
+        return (fp32[0], fp32[1], fp32[2]), (low[0], low[1], low[2])
 
     def scores(self) -> tuple[Scores, Scores]:
         """Scores for FP32 and for the low precision, from scikit-learn."""

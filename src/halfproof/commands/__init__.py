@@ -1,0 +1,1 @@
+"""The subcommands. Each has `add_arguments(parser)` and `run(args)`, and imports torch late."""

@@ -1,0 +1,1 @@
+"""results.json to tables, for the terminal and Markdown. No torch."""

@@ -1,0 +1,80 @@
+"""What a test receives as `trial`."""
+
+import json
+import shlex
+from dataclasses import replace
+from typing import Any
+
+import pytest
+
+from halfproof.backends.plan import Plan
+from halfproof.case import Case
+from halfproof.checks.accuracy import run_accuracy
+from halfproof.checks.reproduce import AnyResult, with_reproduction
+from halfproof.checks.speed import DEFAULT_BUDGET, run_speed
+from halfproof.judge.limits import Limit
+from halfproof.judge.verdicts import Verdict
+from halfproof.results import AccuracyResult, SpeedResult
+from halfproof.testing.benchmarks import publish
+from halfproof.testing.run import ROW_PROPERTY
+from halfproof.variant import Variant
+
+
+class Trial:
+    """One case, run one way. Its assertions record a row, then pass, fail or skip the test."""
+
+    def __init__(self, case: Case, variant: Variant, item: pytest.Item) -> None:
+        self.case = case
+        self.precision, self.mode = variant.precision, variant.mode
+        self.backend, self.device, self.threads = variant.backend, variant.device, variant.threads
+        self._variant, self._item = variant, item
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.case.name} at {self.precision}>"
+
+    def assert_accuracy(
+        self, max_drop: Limit = 0.01, *, plan: Plan | None = None
+    ) -> AccuracyResult:
+        __tracebackhide__ = True
+        max_drop = self._item.config.getoption("halfproof_max_drop") or max_drop
+        result = run_accuracy(self.case, self._with(plan), max_drop)
+        return self._settle(with_reproduction(result, self.case, max_drop=max_drop))
+
+    def assert_speedup(
+        self,
+        benchmark: Any,
+        min_speedup: float = 1.0,
+        *,
+        plan: Plan | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> SpeedResult:
+        __tracebackhide__ = True
+        for scope, override in self._item.config.getoption("halfproof_min_speedup"):
+            if set(scope) <= {self.case.name, self.precision, self.backend, self.device}:
+                min_speedup = override
+        timed = benchmark.enabled
+        result = run_speed(self.case, self._with(plan), min_speedup, budget, timed=timed)
+        result = with_reproduction(result, self.case, min_speedup=min_speedup, budget=budget)
+        if result.samples or not timed:
+            publish(benchmark, result.to_dict())
+        return self._settle(result)
+
+    def _with(self, plan: Plan | None) -> Variant:
+        if plan is None:
+            return self._variant
+        return Variant.of(self.precision, None, self.backend, self.device, self.threads, plan)
+
+    def _settle(self, result: AnyResult) -> AnyResult:
+        __tracebackhide__ = True
+        if not (result.reproduce or "").startswith("halfproof "):
+            result = replace(result, reproduce=shlex.join(["pytest", self._item.nodeid]))
+        # Properties travel with the test's report, so rows also arrive from xdist's workers.
+        self._item.user_properties.append((ROW_PROPERTY, json.dumps(result.to_dict())))
+        if result.verdict == Verdict.SKIPPED:
+            pytest.skip(f"{result.cause}: {result.reason}")
+        allowed = self._item.config.getoption("halfproof_allow_inconclusive")
+        if result.verdict == Verdict.INCONCLUSIVE and allowed:
+            pytest.xfail(str(result))
+        if result.verdict != Verdict.PASS:
+            pytest.fail(str(result), pytrace=False)
+        return result

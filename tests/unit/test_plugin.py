@@ -1,0 +1,211 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+ROOT = Path(__file__).parents[2]
+PREAMBLE = """
+import pytest, torch, halfproof as hp
+from clockwork import Clock
+from specimens import SPECIMENS
+
+clock = Clock()
+
+@pytest.fixture(autouse=True)
+def fake_clock(monkeypatch):
+    clock.install(monkeypatch)
+
+def specimen(name, batches=12):
+    found = SPECIMENS[name]
+    return hp.Case(name, found.build, lambda: found.batches()[:batches], hp.Classification())
+
+def on_cpu(case, **narrowed):
+    return hp.parametrize(case, **{"backends": ["native"], "devices": ["cpu"], **narrowed})
+"""
+ACCURACY = "\n@on_cpu({})\ndef test_accuracy(trial):\n    trial.assert_accuracy()\n"
+SPEED = (
+    "\n@on_cpu({})\ndef test_speed(trial, benchmark):\n    trial.assert_speedup(benchmark, 1.2)\n"
+)
+HEALTHY = ACCURACY.format("specimen('plain_bf16')") + SPEED.format("clock.case(0.03, 0.015)")
+
+
+@pytest.fixture
+def gate(pytester):
+    # pytester forgets the modules that a run imports, and these cannot be imported twice.
+    import sklearn.metrics  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    import halfproof.testing.matrix
+    import halfproof.testing.trial  # noqa: F401
+
+    def run(source, *arguments):
+        pytester.makepyfile(test_gate=PREAMBLE + source)
+        return pytester.runpytest_inprocess("-m", "bf16", *arguments)
+
+    return run
+
+
+def results(pytester, folder="halfproof-report"):
+    return json.loads((pytester.path / folder / "results.json").read_text())
+
+
+def causes(pytester):
+    return [row["cause"] for row in results(pytester)["results"]]
+
+
+def test_a_passing_run_prints_the_tables_and_writes_every_file(gate, pytester):
+    run = gate(HEALTHY, "--benchmark-json=new/out.json", "--halfproof-require=bf16,cpu")
+    run.assert_outcomes(passed=2, deselected=4)
+    run.stdout.fnmatch_lines(
+        [
+            "CPU: *",
+            "*torch *, oneDNN *",
+            "Accuracy * native autocast * 0.9* pass",
+            "*Native FP32*FP32*BF16*BF16/FP32*",
+            "FPS (* 1666.67 * 1666.67 * 3333.33 * 2.00 * 2.00 to 2.00 * 1.2 * pass",
+            "Verdicts: 2 pass.",
+        ]
+    )
+    assert run.ret == 0
+    assert (results(pytester)["schema"], results(pytester)["complete"]) == (1, True)
+    assert "| FPS (" in (pytester.path / "halfproof-report/report.md").read_text()
+    (row,) = json.loads((pytester.path / "new/out.json").read_text())["benchmarks"]
+    assert row["stats"]["data"] == pytest.approx([0.015] * 10)
+    assert row["extra_info"]["baseline_samples"] == pytest.approx([0.03] * 10)
+    assert row["extra_info"]["speedup"]["lower"] == pytest.approx(2)
+    assert row["extra_info"]["verdict"] == "pass"
+
+
+def test_the_gate_fails_when_bf16_stays_fp32(gate, pytester):
+    gate(ACCURACY.format("specimen('autocast_disabled')")).assert_outcomes(failed=1, deselected=2)
+    assert causes(pytester) == ["not-low-precision"]
+
+
+def test_the_gate_fails_for_a_slower_candidate_and_keeps_its_timings(gate, pytester):
+    run = gate(SPEED.format("clock.case(0.02, 0.03)"), "--benchmark-json=out.json")
+    run.assert_outcomes(failed=1, deselected=2)
+    run.stdout.fnmatch_lines(["*fail, slow: the speed-up is 0.67x*", "Reproduce:  pytest *"])
+    (row,) = json.loads((pytester.path / "out.json").read_text())["benchmarks"]
+    assert row["extra_info"]["cause"] == "slow"
+
+
+def test_the_suite_fails_for_damaged_weights(pytester):
+    for part in ("models", "datasets", "tests/accuracy"):
+        shutil.copytree(ROOT / part, pytester.path / part)
+    shutil.copy(ROOT / "conftest.py", pytester.path)
+    path = pytester.path / "models/weights/gru-ner.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    weights["emit.weight"][:, :128] = 0
+    save_file(weights, path)
+    run = pytester.runpytest_subprocess("-m", "bf16", "-k", "gru-ner and onednn")
+    assert (run.ret, causes(pytester)) == (1, ["accuracy"])
+    run.stdout.fnmatch_lines(["*FP32 itself has * against a reference of 0.8*"])
+
+
+def test_inconclusive_fails_unless_allowed(gate):
+    source = ACCURACY.format("specimen('plain_bf16', batches=1)")
+    run = gate(source)
+    run.assert_outcomes(failed=1, deselected=2)
+    run.stdout.fnmatch_lines(["*examples would settle it; there are 250."])
+    gate(source, "--halfproof-allow-inconclusive").assert_outcomes(xfailed=1, deselected=2)
+
+
+def test_limits_can_be_replaced_from_the_command_line(gate, pytester):
+    gate(HEALTHY, "--halfproof-max-drop=0.01%", "--halfproof-min-speedup=bf16,native=3")
+    assert causes(pytester) == ["too-few-examples", "slow"]
+    gate(HEALTHY, "--halfproof-min-speedup=onednn=3")
+    assert causes(pytester) == [None, None]
+
+
+def test_an_untimed_run_is_skipped_and_leaves_no_old_timings(gate, pytester):
+    gate(HEALTHY, "--benchmark-json=out.json")
+    run = gate(HEALTHY, "--benchmark-json=out.json", "--benchmark-disable")
+    run.assert_outcomes(passed=1, skipped=1, deselected=4, warnings=0)
+    assert causes(pytester) == [None, "not-timed"]
+    assert json.loads((pytester.path / "out.json").read_text())["benchmarks"] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--halfproof-require=bf16", "--benchmark-disable"], "*was skipped (not-timed)."),
+        (["--halfproof-require=bf16", "--benchmark-skip"], "*test_speed* was skipped."),
+        (["--halfproof-require=bf16,fp16"], "fp16 is required, but no test judged it."),
+        (["--halfproof-require=bf16", "-k", "nothing"], "bf16 is required, but no test judged it."),
+    ],
+)
+def test_require_fails_a_run_that_proved_too_little(gate, arguments, complaint):
+    run = gate(HEALTHY, *arguments)
+    assert run.ret == 1
+    run.stdout.fnmatch_lines([complaint])
+
+
+def test_a_test_that_breaks_before_its_verdict_is_in_the_report(gate, pytester):
+    gate(
+        ACCURACY.format("specimen('plain_bf16', batches=0)") + SPEED.format("clock.case(0.2, 0.1)")
+    )
+    (problem,) = results(pytester)["problems"]
+    assert problem.endswith(
+        "test_accuracy[plain_bf16-bf16-native-autocast-cpu] failed without a verdict."
+    )
+
+
+@pytest.mark.parametrize("stop", ["pytest.exit('enough')", "assert False"])
+def test_a_run_that_stops_early_is_marked_incomplete(gate, pytester, stop):
+    source = HEALTHY.replace("trial.assert_speedup(benchmark, 1.2)", stop)
+    gate(source + "\n@pytest.mark.bf16\ndef test_last(): pass", "-x")
+    assert (results(pytester)["complete"], causes(pytester)) == (False, [None])
+
+
+def test_an_unwritable_report_folder_stops_the_run_before_any_work(gate, pytester):
+    pytester.makefile(".txt", taken="")
+    run = gate(HEALTHY, "--halfproof-report=taken.txt/report")
+    run.assert_outcomes(deselected=4)
+    assert run.ret == 2
+
+
+def test_rows_arrive_from_xdist_workers(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    pytester.makepyfile(test_gate=PREAMBLE + HEALTHY)
+    pytester.runpytest_subprocess("-m", "bf16", "-n", "2").assert_outcomes(passed=1, skipped=1)
+    assert set(causes(pytester)) == {None, "not-timed"}
+
+
+def test_ids_and_markers(gate):
+    source = ACCURACY.format("clock.case(1, 1), backends=None, modes=['autocast', 'cast']")
+    run = gate(source, "--collect-only", "-q", "-m", "not fp16", "-p", "no:benchmark")
+    assert [line.partition("[")[2][:-1] for line in run.outlines if "::" in line] == [
+        "timed-fp32-native-cpu",
+        "timed-fp32-onednn-cpu",
+        "timed-bf16-native-autocast-cpu",
+        "timed-bf16-onednn-cpu",
+        "timed-bf16-native-cast-cpu",
+    ]
+    run = gate(source, "--collect-only", "-q", "--halfproof-backend=onednn")
+    assert [line for line in run.outlines if "::" in line] == [
+        "test_gate.py::test_accuracy[timed-bf16-onednn-cpu]"
+    ]
+
+
+def test_other_peoples_runs_see_nothing_of_it(pytester):
+    pytester.makepyfile(
+        "import sys\n"
+        "def test_light():\n"
+        "    assert 'halfproof.plugin' in sys.modules\n"
+        "    assert not {'torch', 'sklearn', 'numpy'} & set(sys.modules)\n"
+    )
+    run = pytester.runpytest_subprocess("-q")
+    run.assert_outcomes(passed=1)
+    assert "halfproof" not in run.stdout.str()
+    assert not (pytester.path / "halfproof-report").exists()
+
+
+def test_reports_and_verdicts_need_no_torch():
+    imports = "import sys, halfproof.cli, halfproof.report.render, halfproof.judge.accuracy"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; assert 'torch' not in sys.modules"], check=True
+    )
