@@ -83,6 +83,11 @@ def test_conllu_leaves_out_ranges_and_empty_nodes(opened, name):
     assert tagged(opened(name, content, tag_column="XPOS"))[0][1] == ["xAUX", "xPART"]
 
 
+def test_a_short_first_sentence_is_not_a_title(opened):
+    found = tagged(opened("f", "Hi INTJ\n\nO INTJ\nI PRON\nsee VERB\n"))
+    assert [tokens for tokens, _ in found] == [["Hi"], ["O", "I", "see"]]
+
+
 def test_a_token_named_like_a_header_is_a_token(opened):
     assert tagged(opened("f", "word\tNOUN\nis\tAUX\n")) == [(["word", "is"], ["NOUN", "AUX"])]
     assert tagged(opened("f", "tag\tO\nis\tO\n")) == [(["tag", "is"], ["O", "O"])]
@@ -169,6 +174,7 @@ def test_an_ambiguity_names_the_option_that_settles_it(
     [
         (tagged, "f", "a\tO\nb\tO\nc\n", "line 3: expected 2 columns"),
         (tagged, "f", "a\nb\tO\nc\tO\n", "line 1: expected 2 columns"),
+        (tagged, "f", "a\tO\nb\tO\nI\n", "line 3: expected 2 columns"),
         (tagged, "f", "a O\nb B-X\nc 0\n", "line 3: '0' is not a chunk tag"),
         (tagged, "f.csv", 'a,O\n",O\nb,O\n",O\n', "line 2: a quote mark runs on"),
         (tagged, "f", "# only = a comment\n", "holds no examples"),

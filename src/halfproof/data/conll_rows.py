@@ -85,7 +85,9 @@ def _unquoted(rows: list[Row]) -> list[Row]:
 def _without_header(source: Source, rows: list[Row], width: int) -> tuple[list[str], list[Row]]:
     """The header, if there is one, and the rows under it or under a title."""
     options, top = source.options, rows[:TITLE_ROWS]
-    tagged = next((at for at, row in enumerate(top) if _has_chunk_tag(row.cells)), None)
+    with_tags = [at for at, row in enumerate(rows[:_SAMPLED_LINES]) if _has_chunk_tag(row.cells)]
+    # Chunk tags show where the tokens begin. A stray "O" among parts of speech does not.
+    tagged = with_tags[0] if 4 * len(with_tags) > len(rows[:_SAMPLED_LINES]) else None
     for at, (_, cells) in enumerate(top[:tagged]):
         names_tag = TAG.matches(cells, options.tag_column)
         # Where the tags are parts of speech, "word NOUN" is a token.
@@ -102,7 +104,7 @@ def _without_header(source: Source, rows: list[Row], width: int) -> tuple[list[s
 
 def _has_chunk_tag(cells: list[str]) -> bool:
     words = cells[0].split()[-1:] if len(cells) == 1 else cells
-    return any(map(CHUNK_TAG.fullmatch, words))
+    return any(CHUNK_TAG.fullmatch(word) for word in words if word != "I")  # mostly the pronoun
 
 
 def _sentences(source: Source, rows: list[Row], header: list[str], width: int) -> list[list[Row]]:

@@ -102,9 +102,9 @@ def _columns(
     if width == 1:
         text = 0
     elif width == 2 and text is None:
-        chosen = label is not None and options.label_column is not None
-        text = 1 - (label or 0) if chosen else _prose_column(rows)
-    if text is None or (text == label and options.text_column is None and width > 1):
+        # Under the header "id,label" the other column is not a text, so it has to look like one.
+        text = 1 - label if label is not None and options.label_column else _prose_column(rows)
+    if text is None or (text == label and options.text_column is None):
         text = TEXT.require(source, line, header, width, None)
     if not labelled:
         return text, None
