@@ -69,6 +69,7 @@ def test_a_mismatch_offers_a_map_that_works(match, model, data, said, offer):
         (match_tags, TAGS, "B-PER", "MISC=0", "Only the model has '0'"),
         (match_tags, TAGS, "B-PER", "MISC=O,PER=O", "nothing to get right"),
         (match_tags, TAGS, "B-PER", "MISC", "FROM=TO"),
+        (match_tags, TAGS, "B-gene", "", r"--label-map 'gene=\?'"),
         (match_tags, TAGS, "B-PER", "MISC=O,MISC=PER", "twice"),
         (match_tags, ["LABEL_0", "LABEL_1"], "O B-PER", "", r"LABEL_0=\?"),
         (match_classes, CLASSES, "1 2", "", "Only the data has '1', '2'"),

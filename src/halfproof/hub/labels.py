@@ -52,8 +52,11 @@ def match_tags(model: Sequence[str], data: Mapping[str, str], renames: Mapping[s
         else:
             offer, advice = _pairs_by_spelling(data_only, model_only), "To score what they share"
             unpaired = [name for name in model_only if name not in offer.values()]
-            offer |= {name: "O" for name in data_only + unpaired if name not in offer}
-            advice = f"NAME=O drops a type, and NAME=NAME keeps it, as errors. {advice}"
+            if offer or places.keys() & predicted:
+                offer |= {name: "O" for name in data_only + unpaired if name not in offer}
+            else:
+                offer, advice = dict.fromkeys(data_only, "?"), "To say which is which"
+            advice = f"NAME=O drops a type; NAME=NAME keeps it and counts it wrong.\n{advice}"
         raise _mismatch(model_only, data_only, places, advice, {**renames, **offer})
     return _labels(outputs, gold)
 
