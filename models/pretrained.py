@@ -1,0 +1,68 @@
+"""Pretrained Hugging Face models on public data. Nothing is fetched until `case` is called."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tomllib
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import halfproof as hp
+
+CARDS = Path(__file__).parents[1] / "datasets"
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    model: str
+    card: str
+    reference: dict[str, float]  # measured in FP32
+    label_map: dict[str, str] | None = None
+
+
+PRETRAINED = {
+    "bert-base-ner": Pretrained(
+        "dslim/bert-base-NER", "uner_english", {"f1": 0.7463}, label_map={"MISC": "O"}
+    ),
+    "distilbert-sst2": Pretrained(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "uci_sentiment",
+        {"accuracy": 0.928},
+    ),
+    "distilgpt2": Pretrained("distilbert/distilgpt2", "alice", {"perplexity": 26.942}),
+}
+NAMES = tuple(PRETRAINED)
+
+
+@cache
+def case(name: str) -> hp.Case:
+    entry = PRETRAINED[name]
+    card = tomllib.loads((CARDS / f"{entry.card}.toml").read_text("utf-8"))
+    return hp.hub_case(
+        entry.model,
+        [fetch(**file) for file in card["files"]],
+        label_map=entry.label_map,
+        name=name,
+        reference=entry.reference,
+    )
+
+
+def fetch(path: str, url: str, sha256: str) -> Path:
+    """The copy in $HALFPROOF_DATA/data if there is one, or else a cached download."""
+    folder = os.environ.get("HALFPROOF_DATA")
+    if folder and (local := Path(folder, "data", path)).is_file():
+        if hashlib.sha256(local.read_bytes()).hexdigest() != sha256:
+            raise hp.UsageError(f"{local} does not have the SHA-256 on its card, {sha256}.")
+        return local
+
+    import pooch
+
+    cached = Path(pooch.os_cache("halfproof"), "data", path)
+    try:
+        return Path(pooch.retrieve(url, f"sha256:{sha256}", cached.name, cached.parent))
+    except (OSError, ValueError) as error:
+        raise hp.UsageError(
+            f"Cannot fetch {url}: {error}\nA copy at $HALFPROOF_DATA/data/{path} would do."
+        ) from error
