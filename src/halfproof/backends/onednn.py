@@ -1,6 +1,7 @@
 """The tuned CPU path: a fused GRU and Viterbi, packed linear layers, and autocast for the rest."""
 
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from halfproof.kernels.gru import FusedGRU
 from halfproof.kernels.linear import PackedLinear
 from halfproof.kernels.tuned import Tuned
 from halfproof.kernels.viterbi import FusedCRF
+from halfproof.ops.tuning import load_tuning
 from halfproof.tensors import DTYPES
 from halfproof.variant import Variant
 
@@ -24,15 +26,22 @@ _TUNED: dict[type[nn.Module], type[Tuned]] = {
 }
 
 
-def optimize(model: nn.Module, precision: str, plan: Plan | None = None) -> nn.Module:
+def optimize(
+    model: nn.Module, precision: str, plan: Plan | None = None, tuning: str | Path | None = None
+) -> nn.Module:
     """A copy of an FP32 model for fast CPU inference. It is what `backend="onednn"` runs.
 
     The copy has the original's class, attributes and call signature. It takes FP32 inputs or
-    inputs in its own precision, and computes no gradients.
+    inputs in its own precision, and computes no gradients. `tuning` is a file from
+    `halfproof tune`: a linear layer runs each size that is listed there its tuned way.
     """
+    layers = {} if tuning is None else load_tuning(tuning)
     prepared = prepare(model, Variant.of(precision, backend="onednn", plan=plan))
     for fallback in prepared.fallbacks:
         warnings.warn(f"halfproof: {fallback}", stacklevel=2)
+    for module in prepared.model.modules():
+        if isinstance(module, PackedLinear):
+            module.tuning = layers.get((module.out_features, module.in_features))
     return prepared.model
 
 

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from halfproof.kernels.panels import panels_obstacle, to_panels
 from halfproof.kernels.tuned import Tuned
+
+if TYPE_CHECKING:
+    from halfproof.ops.tuning import LayerTuning
 
 # oneDNN picks the weights' layout for a number of rows. This one serves small and large inputs.
 _TYPICAL_ROWS = 1024
@@ -16,6 +20,8 @@ _SMALL_WEIGHT = 256 * 256
 
 
 class PackedLinear(Tuned, nn.Linear):
+    tuning: "LayerTuning | None" = None  # set by hp.optimize, before the first call
+
     @staticmethod
     def obstacle(dtype: torch.dtype) -> str | None:
         if not torch.backends.mkldnn.enabled:
@@ -30,6 +36,12 @@ class PackedLinear(Tuned, nn.Linear):
         return self.packed(dtype, self._pack)(input)
 
     def _pack(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        untuned = self._pack_untuned(dtype)
+        if self.tuning is None:
+            return untuned
+        return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
+
+    def _pack_untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         weight = self.weight.to(dtype)
         if weight.numel() <= _SMALL_WEIGHT and not panels_obstacle(dtype):
             panels = to_panels(weight)

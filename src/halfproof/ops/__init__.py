@@ -1,0 +1,1 @@
+"""Single operators: their case files, float64 references, timing and tuning."""

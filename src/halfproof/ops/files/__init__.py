@@ -1,0 +1,1 @@
+"""Case files to operators. No torch."""

@@ -1,0 +1,32 @@
+"""A case file's text, and errors that name a place in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from halfproof.errors import UsageError
+
+MAX_CHARACTERS = 8_000_000
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    if len(text) > MAX_CHARACTERS:
+        raise UsageError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Split it.")
+    return text
+
+
+@contextmanager
+def at_line(path: Path, line: int) -> Iterator[None]:
+    """Gives a ValueError its place."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageError(f"{path}, line {line}: {str(error).rstrip('.')}.") from None

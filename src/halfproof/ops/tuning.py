@@ -1,0 +1,91 @@
+"""The tuning file, and how a linear layer follows it."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.errors import UsageError
+from halfproof.measure.machine import describe_machine
+from halfproof.ops.files.text import read_text
+from halfproof.ops.ways import WAYS, Multiply, on_threads
+from halfproof.tensors import DTYPES
+
+VERSION = 1
+
+
+@dataclass
+class LayerTuning:
+    """For one shape of weight: the way and thread count, by dtype and number of input rows."""
+
+    choices: dict[tuple[torch.dtype, int], tuple[str, int | None]] = field(default_factory=dict)
+
+    def follow(self, weight: Tensor, bias: Tensor | None, untuned: Multiply) -> Multiply:
+        """`untuned` runs every number of rows that has no choice in the weight's dtype."""
+        dtype, prepared = weight.dtype, dict[int, Multiply]()
+        bias = None if bias is None else bias.to(dtype).contiguous()
+
+        def multiply(x: Tensor) -> Tensor:
+            rows = x.numel() // x.shape[-1]
+            if (dtype, rows) not in self.choices:
+                return untuned(x)
+            if rows not in prepared:
+                way, threads = self.choices[dtype, rows]
+                prepared[rows] = on_threads(WAYS["cpu"][way](weight, bias, rows), threads)
+            return prepared[rows](x.to(dtype))
+
+        return multiply
+
+
+def tuning_document(sizes: Sequence[Mapping[str, Any]], threads: int) -> dict[str, Any]:
+    return {"version": VERSION, "machine": describe_machine(), "threads": threads, "sizes": sizes}
+
+
+def load_tuning(path: str | Path) -> dict[tuple[int, int], LayerTuning]:
+    """By a layer's outputs and inputs. Another machine's file gives a warning and no layers."""
+    try:
+        document = json.loads(read_text(Path(path)))
+        if (version := document["version"]) != VERSION:
+            raise UsageError(f"{path} has version {version!r}, not {VERSION}. Tune again.")
+        layers = _layers(document["sizes"], path)
+        theirs, ours = _identity(document["machine"]), _identity(describe_machine())
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}.") from None
+    except (KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a file from `halfproof tune`: {error!r}.") from None
+    if differences := [f"{k} {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]:
+        warnings.warn(
+            f"halfproof: {path} is ignored, as it was tuned on another machine "
+            f"({'; '.join(differences)}). Run `halfproof tune` here.",
+            stacklevel=3,
+        )
+        return {}
+    return layers
+
+
+def _layers(
+    sizes: Sequence[Mapping[str, Any]], path: str | Path
+) -> dict[tuple[int, int], LayerTuning]:
+    layers = defaultdict[tuple[int, int], LayerTuning](LayerTuning)
+    for size in sizes:
+        # A layer can store its weight either way round, but its input comes row by row.
+        is_linear = size["batch"] == 1 and size["transpose"] in ("NN", "TN")
+        if not (is_linear and size["device"] == "cpu" and size["way"]):
+            continue
+        way, threads = size["way"], size["threads"]
+        valid_threads = threads is None or (isinstance(threads, int) and threads > 0)
+        if way not in WAYS["cpu"] or not valid_threads:
+            raise UsageError(f"{path}: there is no way {way!r} with threads {threads!r}.")
+        layers[size["m"], size["k"]].choices[DTYPES[size["precision"]], size["n"]] = way, threads
+    return dict(layers)
+
+
+def _identity(machine: Mapping[str, Any]) -> dict[str, Any]:
+    hardware = {key: machine[key] for key in ("cpu", "cores", "instructions", "onednn_max_isa")}
+    return hardware | {"torch": machine["versions"]["torch"]}

@@ -1,0 +1,74 @@
+"""The ways to compute `x @ weight.T + bias`. `halfproof tune` races them; a tuned layer runs one.
+
+A way may prepare the weight once, as a model at inference can. It may not prepare `x`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfproof.kernels.panels import panels_obstacle, to_panels
+
+Multiply = Callable[[Tensor], Tensor]
+Way = Callable[[Tensor, Tensor | None, int], Multiply]  # of the weight, the bias and x's rows
+
+
+def _blas(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    return partial(F.linear, weight=weight.contiguous(), bias=bias)
+
+
+def _blas_transposed(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    return partial(F.linear, weight=weight.T.contiguous().T, bias=bias)
+
+
+def _onednn(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    weight = weight if weight.is_mkldnn else weight.contiguous()
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _onednn_packed(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    return _onednn(torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows), bias, rows)
+
+
+def _panels(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    if obstacle := panels_obstacle(weight.dtype):
+        raise RuntimeError(obstacle)
+    panels = to_panels(weight)
+    offsets = (weight.new_zeros(len(weight)) if bias is None else bias).float()
+    return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
+
+
+def _cublaslt(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    library = torch.backends.cuda.preferred_blas_library
+    return _switched(_blas(weight, bias, rows), library, library, "cublaslt")
+
+
+_EVERYWHERE: dict[str, Way] = {"blas": _blas, "blas-transposed": _blas_transposed}
+WAYS: dict[str, dict[str, Way]] = {
+    "cpu": {**_EVERYWHERE, "onednn": _onednn, "onednn-packed": _onednn_packed, "panels": _panels},
+    "cuda": {**_EVERYWHERE, "cublaslt": _cublaslt},
+}
+
+
+def on_threads(multiply: Multiply, threads: int | None) -> Multiply:
+    """The switch is part of every call, so a race charges for it."""
+    if threads is None or threads >= torch.get_num_threads():
+        return multiply
+    return _switched(multiply, torch.get_num_threads, torch.set_num_threads, threads)
+
+
+def _switched(
+    multiply: Multiply, get: Callable[[], object], put: Callable[..., object], value: object
+) -> Multiply:
+    def switched(x: Tensor) -> Tensor:
+        before = get()
+        put(value)
+        try:
+            return multiply(x)
+        finally:
+            put(before)
+
+    return switched
