@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from halfproof.checks.accuracy import check_accuracy as check_accuracy
     from halfproof.checks.speed import check_speed as check_speed
     from halfproof.crf import CRF as CRF
+    from halfproof.diagnosis.diagnose import diagnose as diagnose
+    from halfproof.diagnosis.findings import Diagnosis as Diagnosis
     from halfproof.errors import UsageError as UsageError
     from halfproof.hub.case import hub_case as hub_case
     from halfproof.judge.limits import Relative as Relative
@@ -29,6 +31,7 @@ _HOMES = {
     "CRF": "crf",
     "Case": "case",
     "Classification": "tasks.classification",
+    "Diagnosis": "diagnosis.findings",
     "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
     "Outputs": "tasks.outputs",
@@ -40,6 +43,7 @@ _HOMES = {
     "UsageError": "errors",
     "check_accuracy": "checks.accuracy",
     "check_speed": "checks.speed",
+    "diagnose": "diagnosis.diagnose",
     "hub_case": "hub.case",
     "optimize": "backends.onednn",
     "parametrize": "testing.matrix",

@@ -21,6 +21,7 @@ class Case:
     data: batches of `(inputs, targets)`: a list, a DataLoader, or a function that returns them.
     reference: FP32's known scores. Without them, damaged weights pass at every precision.
     timed_batches: how many of the first batches a speed check runs.
+    skip_emulated: skip a precision that the hardware only emulates, as too slow for this model.
     example_text: gives the text of the example at a position in the data, for failure messages.
     """
 
@@ -31,6 +32,7 @@ class Case:
     reference: Mapping[str, float] | None = None
     _: KW_ONLY
     timed_batches: int = 1
+    skip_emulated: bool = False
     example_text: Callable[[int], str] | None = field(default=None, repr=False)
     _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
 

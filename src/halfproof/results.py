@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from halfproof.judge.accuracy import ClassScore, Score
 from halfproof.judge.speed import Speedup
-from halfproof.judge.verdicts import Cause, Verdict
+from halfproof.judge.verdicts import DIAGNOSABLE, Cause, Verdict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +52,11 @@ class Result:
         lines += [f"Note: {note}" for note in self.fallbacks + self.warnings]
         if self.reproduce and self.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE):
             lines.append(f"Reproduce:  {self.reproduce}")
+            curable = self.kind == "accuracy" and self.cause in DIAGNOSABLE
+            if curable and self.precision != "fp32":
+                is_command = self.reproduce.startswith("halfproof ")
+                how_to = "add --diagnose to that command" if is_command else "call hp.diagnose"
+                lines.append(f"Find the cause:  {how_to}")
         return "\n".join(lines)
 
     def _details(self) -> list[str]:

@@ -1,11 +1,15 @@
 """May the model ship at this precision?"""
 
 import warnings
+from collections.abc import Iterable
 from itertools import chain
 
+from tqdm import tqdm
+
 from halfproof.backends.plan import Plan
+from halfproof.batch import Batch
 from halfproof.case import Case
-from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip, result_fields
+from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip_case, result_fields
 from halfproof.checks.reproduce import with_reproduction
 from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
@@ -38,20 +42,24 @@ def run_accuracy(
     case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False
 ) -> AccuracyResult:
     require_fraction("max_drop", as_share(max_drop))
-    if skipped := reason_to_skip(variant):
+    if skipped := reason_to_skip_case(case, variant):
         return AccuracyResult(**result_fields(case, variant, skipped))
 
     with open_bench(case, variant) as bench:
         batches = case.batches()
         first = next(batches)
         fp32, candidate = bench.reference(first), bench.runner(variant)
-        total = len(case.data) if isinstance(case.data, list | tuple) else None
-        with progress_bar("Scoring batches", progress, chain([first], batches), total) as stream:
+        with scoring_progress(case, chain([first], batches), progress) as stream:
             evidence = gather_evidence(case.task, stream, fp32, candidate)
-    return _result(case, variant, evidence, max_drop, tuple(bench.fallbacks))
+    return accuracy_result(case, variant, evidence, max_drop, tuple(bench.fallbacks))
 
 
-def _result(
+def scoring_progress(case: Case, batches: Iterable[Batch], shown: bool) -> "tqdm[Batch]":
+    total = len(case.data) if isinstance(case.data, list | tuple) else None
+    return progress_bar("Scoring batches", shown, batches, total)
+
+
+def accuracy_result(
     case: Case, variant: Variant, evidence: Evidence, max_drop: Limit, fallbacks: tuple[str, ...]
 ) -> AccuracyResult:
     if stopped := _reason_it_stopped(evidence):
@@ -63,7 +71,7 @@ def _result(
     ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
     cautions = _cautions(evidence)
     for caution in cautions:
-        warnings.warn(f"{case.name}: {caution}", stacklevel=4)
+        warnings.warn(f"{case.name}: {caution}", stacklevel=1)
     return AccuracyResult(
         **result_fields(case, variant, ruling, evidence.audit),
         examples=evidence.examples,

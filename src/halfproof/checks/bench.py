@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from halfproof.backends import BACKENDS, prepare
+from halfproof.backends.lowering import Lowering
 from halfproof.batch import Batch
 from halfproof.case import Case
 from halfproof.errors import UsageError
 from halfproof.judge.precision import judge_precision
 from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.measure import machine
 from halfproof.measure.audit import Audit
 from halfproof.measure.isolation import pin_true_fp32, state_preserved
-from halfproof.measure.machine import has_device
 from halfproof.measure.runner import Runner
 from halfproof.variant import Variant
 
@@ -27,11 +28,14 @@ class Bench:
     model: nn.Module
     fallbacks: dict[str, None] = field(default_factory=dict)  # an ordered set
 
-    def runner(self, variant: Variant) -> Runner:
+    def lowering(self, variant: Variant) -> Lowering:
         prepared = prepare(self.model, variant)
         self.fallbacks.update(dict.fromkeys(prepared.fallbacks))
+        return prepared.lowering
+
+    def runner(self, variant: Variant) -> Runner:
         is_reference = (variant.precision, variant.backend) == ("fp32", "native")
-        return Runner(prepared.model, torch.device(variant.device), is_reference)
+        return Runner(self.lowering(variant).model, torch.device(variant.device), is_reference)
 
     def reference(self, first: Batch) -> Runner:
         """Native FP32, shown on the first batch to run, and to be FP32."""
@@ -47,8 +51,6 @@ class Bench:
 
 @contextmanager
 def open_bench(case: Case, variant: Variant) -> Iterator[Bench]:
-    if not isinstance(case, Case):
-        raise UsageError(f"Expected an hp.Case, not a {type(case).__name__}.")
     with state_preserved(torch.device(variant.device)):
         model = case.build()
         pin_true_fp32(variant.threads)
@@ -58,8 +60,22 @@ def open_bench(case: Case, variant: Variant) -> Iterator[Bench]:
 def reason_to_skip(variant: Variant) -> Ruling | None:
     if variant.device_type not in BACKENDS[variant.backend].devices:
         return Ruling(Cause.UNAVAILABLE, f"{variant.backend} does not run on {variant.device}.")
-    if not has_device(torch.device(variant.device)):
+    if not machine.has_device(torch.device(variant.device)):
         return Ruling(Cause.NO_HARDWARE, f"this machine has no {variant.device} device.")
+    return None
+
+
+def reason_to_skip_case(case: Case, variant: Variant) -> Ruling | None:
+    if not isinstance(case, Case):
+        raise UsageError(f"Expected an hp.Case, not a {type(case).__name__}.")
+    if skipped := reason_to_skip(variant):
+        return skipped
+    if case.skip_emulated and not machine.is_native(
+        variant.precision, torch.device(variant.device)
+    ):
+        return Ruling(
+            Cause.NO_HARDWARE, f"this {variant.device} only emulates {variant.precision}."
+        )
     return None
 
 

@@ -10,7 +10,13 @@ import torch
 from halfproof.backends.plan import Plan
 from halfproof.batch import Batch
 from halfproof.case import Case
-from halfproof.checks.bench import Bench, judge_audit, open_bench, reason_to_skip, result_fields
+from halfproof.checks.bench import (
+    Bench,
+    judge_audit,
+    open_bench,
+    reason_to_skip_case,
+    result_fields,
+)
 from halfproof.checks.reproduce import with_reproduction
 from halfproof.errors import UsageError
 from halfproof.judge.limits import require_positive
@@ -56,7 +62,7 @@ def run_speed(
     """With `timed` false, the model still runs once and is audited."""
     require_positive("min_speedup", min_speedup)
     require_positive("budget", budget)
-    if skipped := reason_to_skip(variant):
+    if skipped := reason_to_skip_case(case, variant):
         return SpeedResult(**result_fields(case, variant, skipped))
 
     with open_bench(case, variant) as bench:

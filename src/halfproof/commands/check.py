@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 import warnings
 from contextlib import redirect_stdout
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from halfproof.choices import BACKENDS, MODES, PRECISIONS
@@ -23,6 +25,7 @@ from halfproof.variant import Variant
 
 if TYPE_CHECKING:
     from halfproof.case import Case
+    from halfproof.diagnosis.findings import Diagnosis
     from halfproof.results import Result
 
 
@@ -44,6 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plan", metavar="FILE", help="keep the modules that this plan names in FP32")
     add("--keep-fp32", action="append", default=[], metavar="MODULE", help="repeat it for more")
     add("--fp32-output", action="append", default=[], metavar="MODULE", help="do not cast back")
+    add("--diagnose", action="store_true", help="find what must stay in FP32, and why")
+    add("--save-plan", metavar="FILE", type=Path, help="where --diagnose writes its plan")
+    add(
+        "--max-experiments", type=int, default=200, metavar="N", help="for --diagnose; default: 200"
+    )
     add_hub_arguments(parser)
 
 
@@ -51,16 +59,27 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.measure.machine import describe_machine
     from halfproof.report.render import terminal
 
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # examples' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     variant = _variant(args)
+    if args.diagnose and args.only == "speed":
+        raise UsageError("--diagnose works on accuracy, which --only speed leaves out.")
+    if args.save_plan and not (args.diagnose and args.save_plan.parent.is_dir()):
+        raise UsageError("--save-plan needs --diagnose, and a file in a folder that exists.")
     # Whatever the user's model prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
-        results = _check(_case(args), variant, args)
+        results, diagnosis = _check(_case(args), variant, args)
+
     document = new_document(describe_machine(), [r.to_dict() for r in results], complete=True)
     if args.json:
-        print(to_json(document), end="")
+        print(to_json(document | ({"diagnosis": diagnosis.to_dict()} if diagnosis else {})), end="")
     else:
-        print(terminal(document), *results, sep="\n\n")
+        print(terminal(document), *([results[0], diagnosis] if diagnosis else results), sep="\n\n")
+    if diagnosis and diagnosis.plan and args.save_plan:
+        diagnosis.plan.save(args.save_plan)
     return exit_status(result.verdict for result in results)
 
 
@@ -89,21 +108,32 @@ def _case(args: argparse.Namespace) -> Case:
     return load_case(args.model)
 
 
-def _check(case: Case, variant: Variant, args: argparse.Namespace) -> list[Result]:
+def _check(
+    case: Case, variant: Variant, args: argparse.Namespace
+) -> tuple[list[Result], Diagnosis | None]:
     from halfproof.checks.accuracy import run_accuracy
-    from halfproof.checks.reproduce import command
+    from halfproof.checks.reproduce import AnyResult, command
     from halfproof.checks.speed import run_speed
+    from halfproof.diagnosis.diagnose import run_diagnosis
 
-    def reproducible(result: Result, **limits: object) -> Result:
+    def reproducible(result: AnyResult, **limits: object) -> AnyResult:
         model = [args.model, *reproducing_arguments(args)]
         return replace(result, reproduce=command(result, model, **limits))
 
-    results = []
-    if args.only != "speed":
-        accuracy = run_accuracy(case, replace(variant, threads=None), args.max_drop, progress=True)
-        results.append(reproducible(accuracy, max_drop=args.max_drop))
+    scoring, diagnosis, scored = replace(variant, threads=None), None, []
+    if args.diagnose:
+        diagnosis = run_diagnosis(case, scoring, args.max_drop, args.max_experiments, progress=True)
+        scored = [diagnosis.result]
+        if diagnosis.confirmation is not None:
+            scored.append(diagnosis.confirmation)
+            variant = replace(variant, plan=diagnosis.plan)
+    elif args.only != "speed":
+        scored = [run_accuracy(case, scoring, args.max_drop, progress=True)]
+    results: list[Result] = [reproducible(result, max_drop=args.max_drop) for result in scored]
+
     if args.only != "accuracy":
         print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
         speed = run_speed(case, variant, args.min_speedup, args.budget)
         results.append(reproducible(speed, min_speedup=args.min_speedup, budget=args.budget))
-    return results
+        diagnosis = diagnosis and replace(diagnosis, speed=speed)
+    return results, diagnosis

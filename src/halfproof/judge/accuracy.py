@@ -56,7 +56,9 @@ def judge_accuracy(
             finding = _judge_losses(tally, as_share(limit))
         case ErrorTally():
             finding = _judge_errors(tally)
-    return replace(finding, ruling=_below_reference(finding, limit, reference) or finding.ruling)
+    return replace(
+        finding, ruling=below_reference(finding.metrics, limit, reference) or finding.ruling
+    )
 
 
 def _judge_matches(tally: MatchTally, limit: Limit) -> Finding:
@@ -128,16 +130,16 @@ def _judge_errors(tally: ErrorTally) -> Finding:
     return Finding(Ruling(cause, reason), {"relative_error": score})
 
 
-def _below_reference(
-    finding: Finding, limit: Limit, reference: Mapping[str, float] | None
+def below_reference(
+    metrics: Mapping[str, Score], limit: Limit, reference: Mapping[str, float] | None
 ) -> Ruling | None:
     """Damaged weights are equally bad at both precisions, so only a stored score shows them."""
     for name, expected in (reference or {}).items():
-        if name not in finding.metrics:
+        if name not in metrics:
             raise UsageError(
-                f"The reference names {name!r}, but this task reports {', '.join(finding.metrics)}."
+                f"The reference names {name!r}, but this task reports {', '.join(metrics)}."
             )
-        score = finding.metrics[name]
+        score = metrics[name]
         if score.higher_is_better:
             shortfall, allowed = expected - score.fp32, allowed_drop(limit, expected)
         else:

@@ -39,6 +39,10 @@ class Cause(StrEnum):
         return Verdict.FAIL
 
 
+# The failures that keeping some modules in FP32 might mend.
+DIAGNOSABLE = (Cause.ERROR, Cause.NONFINITE, Cause.ACCURACY)
+
+
 @dataclass(frozen=True)
 class Ruling:
     """A cause, which is None for a pass, and the evidence for it in words."""

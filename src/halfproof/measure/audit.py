@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfproof.backends.forwards import inside_kept_module
+from halfproof.measure.isolation import every_module_called
 from halfproof.measure.products import FORMULAS, may_hide_products
 from halfproof.tensors import DTYPES
 
@@ -28,14 +28,8 @@ class Audit:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watching can change what runs, so never score or time a watched pass."""
-        # Under a dispatch mode, the transformer fast path would be one opaque FP32 operator.
-        fast_path = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with _Counting(self):
-                yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
+        with every_module_called(), _Counting(self):
+            yield
 
 
 class _Counting(TorchDispatchMode):

@@ -76,6 +76,17 @@ def pin_true_fp32(threads: int | None) -> None:
             switch.fp32_precision = "ieee"
 
 
+@contextmanager
+def every_module_called() -> Iterator[None]:
+    """Turns off the transformer fast path, which is one opaque operator to whatever watches it."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
 def _ensure(setting: Setting, value: Any) -> None:
     get, put = setting
     with suppress(RuntimeError):

@@ -1,7 +1,7 @@
 """One pass over the data, with both precisions on each batch, so no shuffle can unpair them."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -56,9 +56,16 @@ class Outcome:
 
 
 def gather_evidence(
-    task: Task, batches: Iterable[Batch], fp32: Runner, candidate: Runner
+    task: Task,
+    batches: Iterable[Batch],
+    fp32: Runner,
+    candidate: Runner,
+    observe: Callable[[Batch, Sequence[Outcome | None] | None], None] | None = None,
 ) -> Evidence:
-    """Stops early when FP32 disagrees with itself or the candidate raises."""
+    """Stops early when FP32 disagrees with itself or the candidate raises.
+
+    `observe` is shown each batch with its outcomes, or with None if the candidate raised.
+    """
     evidence, position = Evidence(task.new_tally()), 0
     suspect: tuple[float, int, Batch, Reading] | None = None
     for number, batch in enumerate(batches):
@@ -70,6 +77,8 @@ def gather_evidence(
                 candidate.audit(batch, evidence.audit)
         except CandidateError as error:
             evidence.error = error
+        if observe:
+            observe(batch, None if evidence.error else outcomes)
 
         harms = [outcome.harm for outcome in outcomes if outcome and outcome.changed]
         if number == 0 or evidence.error or (harms and not evidence.changed):

@@ -1,0 +1,177 @@
+"""From a failing verdict to a confirmed plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from halfproof.backends.plan import Plan
+from halfproof.case import Case
+from halfproof.checks.bench import open_bench, reason_to_skip_case, result_fields
+from halfproof.checks.speed import DEFAULT_BUDGET, run_speed
+from halfproof.choices import require_one_of
+from halfproof.diagnosis.findings import Diagnosis
+from halfproof.diagnosis.laboratory import NOTHING, Laboratory
+from halfproof.diagnosis.probes import Probe, Sample
+from halfproof.diagnosis.search import Choice, OutOfBudget, Search
+from halfproof.diagnosis.tree import ROOT
+from halfproof.judge.accuracy import below_reference
+from halfproof.judge.limits import Limit, as_share, require_fraction, require_positive
+from halfproof.judge.verdicts import DIAGNOSABLE, Cause, Verdict
+from halfproof.progress import progress_bar
+from halfproof.results import AccuracyResult
+from halfproof.tasks.outputs import Outputs
+from halfproof.variant import Variant
+
+DEFAULT_EXPERIMENTS = 200
+# Mending one fault can uncover another, so a plan that fails on all the data starts a new round.
+_MOST_ROUNDS = 6
+
+
+def diagnose(
+    case: Case,
+    precision: str,
+    *,
+    mode: str | None = None,
+    backend: str = "native",
+    device: str = "cpu",
+    max_drop: Limit = 0.01,
+    plan: Plan | None = None,
+    max_experiments: int = DEFAULT_EXPERIMENTS,
+    speed: bool = False,
+    progress: bool = False,
+) -> Diagnosis:
+    """Finds a minimal set of modules to keep in FP32, says why, and confirms it on all the data.
+
+    A given `plan` is extended. `speed` also times the plan. An experiment runs a few dozen of the
+    examples that broke.
+    """
+    variant = Variant.of(precision, mode, backend, device, plan=plan)
+    diagnosis = run_diagnosis(case, variant, max_drop, max_experiments, progress)
+    if speed and diagnosis.plan:
+        planned = replace(variant, plan=diagnosis.plan)
+        return replace(diagnosis, speed=run_speed(case, planned, 1.0, DEFAULT_BUDGET))
+    return diagnosis
+
+
+def run_diagnosis(
+    case: Case, variant: Variant, max_drop: Limit, max_experiments: int, progress: bool
+) -> Diagnosis:
+    require_one_of("precision to diagnose", variant.precision, ("bf16", "fp16"))
+    require_fraction("max_drop", as_share(max_drop))
+    require_positive("max_experiments", max_experiments)
+    if skipped := reason_to_skip_case(case, variant):
+        result = AccuracyResult(**result_fields(case, variant, skipped))
+        return Diagnosis(result=result, summary=f"Nothing ran: {skipped.reason}")
+
+    with open_bench(case, variant) as bench:
+        laboratory = Laboratory(case, bench, max_drop, progress)
+        result, samples = laboratory.check(NOTHING)
+        if result.verdict != Verdict.FAIL:
+            modules = laboratory.profile([laboratory.first_batch]).modules.values()
+            summary = "No module needs FP32." if result else "No fault shows, nor is one ruled out."
+            plan = laboratory.plan(NOTHING)
+            return Diagnosis(result=result, summary=summary, plan=plan, modules=tuple(modules))
+        if _beyond_any_plan(case, result, max_drop):
+            return Diagnosis(result=result, summary=f"No plan helps: {result.reason}")
+        return _Inquiry(laboratory, max_experiments, progress).run(result, samples)
+
+
+def _beyond_any_plan(case: Case, result: AccuracyResult, max_drop: Limit) -> bool:
+    damaged = result.metrics and below_reference(result.metrics, max_drop, case.reference)
+    return result.cause not in DIAGNOSABLE or bool(damaged)
+
+
+@dataclass
+class _Inquiry:
+    laboratory: Laboratory
+    budget: int
+    progress: bool
+    experiments: int = 0
+
+    def run(self, result: AccuracyResult, samples: list[Sample]) -> Diagnosis:
+        laboratory, latest = self.laboratory, result
+        probes: list[Probe] = []
+        found = Diagnosis(result=result, summary="No plan was found: the fault does not repeat.")
+        while samples and len(probes) < _MOST_ROUNDS:
+            probes.insert(0, Probe(laboratory.case.task, samples, self._tolerance(latest)))
+            batches = [sample.batch for probe in probes for sample in probe.samples]
+            profile = laboratory.profile(batches)
+            tree = laboratory.tree(profile)
+            search = Search(tree, lambda choice: self._experiment(choice, probes))
+            with progress_bar("Experiments", self.progress) as self._bar:
+                search.run()
+
+            choice, modules = search.best, tuple(profile.modules.values())
+            if ROOT in choice.keep_fp32:
+                if not found.plan:
+                    found = Diagnosis(result=result, summary=self._no_plan(search), modules=modules)
+                break
+            latest, samples = laboratory.check(choice)
+            if latest.verdict != Verdict.FAIL:
+                found = Diagnosis(
+                    result=result,
+                    summary=self._summary(latest, search),
+                    plan=laboratory.plan(choice),
+                    confirmation=latest,
+                    culprits=tuple(laboratory.culprits(choice, tree, batches)),
+                    modules=modules,
+                )
+                if latest or _overshoot(latest) <= 0.5:  # all that it lacks is more examples
+                    break
+            elif not found.plan:
+                found = Diagnosis(result=result, summary=_failed(latest), modules=modules)
+            if latest.cause not in (*DIAGNOSABLE, Cause.TOO_FEW_EXAMPLES):
+                break
+        return replace(found, experiments=self.experiments)
+
+    def _experiment(self, choice: Choice, probes: Sequence[Probe]) -> bool:
+        if self.experiments >= self.budget:
+            raise OutOfBudget
+        self.experiments += 1
+        self._bar.update()
+        return self.laboratory.mends(choice, probes)
+
+    def _tolerance(self, result: AccuracyResult) -> float:
+        """The share of the damage that may remain: enough to land at about half the limit."""
+        if isinstance(self.laboratory.case.task, Outputs):
+            return 0.0  # any one example fails it
+        if result.cause in (Cause.ERROR, Cause.NONFINITE):
+            return 0.15
+        return max(0.5 / max(_overshoot(result), 1), 0.15)
+
+    def _no_plan(self, search: Search) -> str:
+        if not search.finished:
+            return f"No plan was found within the budget of {self.budget} experiments."
+        return (
+            "No plan short of the whole model in FP32 helps. The fault is in the model's own "
+            "forward, or in rounding its inputs. Move the code at fault into a submodule."
+        )
+
+    def _summary(self, confirmation: AccuracyResult, search: Search) -> str:
+        plan = confirmation.plan or {}
+        summary = f"Keep in FP32: {', '.join(plan['keep_fp32'])}."
+        if plan["fp32_output"]:
+            summary += f" Leave in FP32 the output of {', '.join(plan['fp32_output'])}."
+        share, precision = confirmation.low_precision_share, confirmation.precision.upper()
+        summary += f" That leaves {share:.0%} of the work in {precision}."
+        if not search.finished:
+            summary += f" The budget of {self.budget} experiments ran out, so less may do."
+        return summary if confirmation else f"{summary} There are too few examples to confirm it."
+
+
+def _failed(confirmation: AccuracyResult) -> str:
+    if confirmation.cause == Cause.NOT_LOW_PRECISION:
+        return f"No plan short of the whole model in FP32 helps: {confirmation.reason}"
+    kept = ", ".join((confirmation.plan or {})["keep_fp32"])
+    return f"No plan was found. With {kept} in FP32 it still fails: {confirmation.reason}"
+
+
+def _overshoot(result: AccuracyResult) -> float:
+    """The worst gated score's loss, as a multiple of its limit."""
+    return max(
+        (
+            (score.drop if score.higher_is_better else -score.drop) / score.limit
+            for score in result.metrics.values()
+            if score.limit
+        ),
+        default=0.0,
+    )

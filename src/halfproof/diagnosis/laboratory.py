@@ -1,0 +1,103 @@
+"""One low-precision copy of a model, on which modules are kept in FP32 and released again."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+from halfproof.backends.lowering import Lowering
+from halfproof.backends.plan import Plan
+from halfproof.batch import Batch
+from halfproof.case import Case
+from halfproof.checks.accuracy import accuracy_result, scoring_progress
+from halfproof.checks.bench import Bench
+from halfproof.diagnosis.explain import Culprit, explain
+from halfproof.diagnosis.probes import BrokenBatches, Probe, Sample
+from halfproof.diagnosis.profile import Profile, profile_modules
+from halfproof.diagnosis.search import Choice
+from halfproof.diagnosis.tree import ModuleTree
+from halfproof.judge.limits import Limit
+from halfproof.measure.predictions import gather_evidence
+from halfproof.measure.runner import Runner
+from halfproof.results import AccuracyResult
+
+NOTHING = Choice(frozenset())
+
+
+class Laboratory:
+    """Every choice of modules is added to the plan that the caller began with, if any."""
+
+    def __init__(self, case: Case, bench: Bench, max_drop: Limit, progress: bool) -> None:
+        self.case, self._bench, self._max_drop, self._progress = case, bench, max_drop, progress
+        self._variant = variant = bench.variant
+        self._given = variant.plan or Plan(variant.precision, variant.mode)
+        batches = case.batches()
+        self.first_batch = next(batches)
+        self._unread: Iterator[Batch] | None = chain([self.first_batch], batches)
+        self._fp32 = bench.reference(self.first_batch)
+        self._lowering = bench.lowering(replace(variant, plan=None))
+        self._position = {name: at for at, (name, _) in enumerate(bench.model.named_modules())}
+
+    def plan(self, choice: Choice) -> Plan:
+        def in_model_order(names: frozenset[str]) -> list[str]:
+            return sorted(names, key=self._position.__getitem__)
+
+        return replace(
+            self._given,
+            keep_fp32=[*self._given.keep_fp32, *in_model_order(choice.keep_fp32)],
+            fp32_output=[*self._given.fp32_output, *in_model_order(choice.fp32_output)],
+        )
+
+    def check(self, choice: Choice) -> tuple[AccuracyResult, list[Sample]]:
+        """A whole accuracy check. Unless it passes, also a few of the examples that broke."""
+        batches, self._unread = self._unread or self.case.batches(), None
+        broken, plan = BrokenBatches(), self.plan(choice)
+        variant = replace(self._variant, plan=plan if plan.keep_fp32 else None)
+        with self._running(choice, self._lowering) as candidate:
+            with scoring_progress(self.case, batches, self._progress) as stream:
+                evidence = gather_evidence(self.case.task, stream, self._fp32, candidate, broken)
+            fallbacks = tuple(self._bench.fallbacks)
+            result = accuracy_result(self.case, variant, evidence, self._max_drop, fallbacks)
+            return result, [] if result else broken.samples(self.case.task, self._fp32, candidate)
+
+    def mends(self, choice: Choice, probes: Sequence[Probe]) -> bool:
+        with self._running(choice, self._lowering) as candidate:
+            return all(probe.is_mended(candidate) for probe in probes)
+
+    def profile(self, batches: Sequence[Batch]) -> Profile:
+        autocast = self._variant.mode == "autocast" or self._variant.backend != "native"
+        stock = self._stock
+        return profile_modules(self._fp32, stock.model, stock.dtype, autocast, batches)
+
+    def tree(self, profile: Profile) -> ModuleTree:
+        return ModuleTree(self._fp32.model, profile, self._lowering.dtype)
+
+    def culprits(
+        self, choice: Choice, tree: ModuleTree, batches: Sequence[Batch]
+    ) -> Iterator[Culprit]:
+        fed_by = {fed: by for by in choice.fp32_output for fed in tree.feeds(by, choice.keep_fp32)}
+        for name in sorted(choice.keep_fp32, key=self._position.__getitem__):
+            if name in fed_by:
+                yield Culprit(name, "chain", f"it takes the FP32 output of {fed_by[name]}.")
+                continue
+            others = Choice(choice.keep_fp32 - {name}, choice.fp32_output - {name})
+            original = self._fp32.model.get_submodule(name)
+            role = {"fp32_output": name in choice.fp32_output, "is_tail": tree.is_tail(name)}
+            with self._running(others, self._stock) as low:
+                culprit = explain(name, original, low, self._variant.precision, batches, **role)
+            yield culprit
+
+    @cached_property
+    def _stock(self) -> Lowering:
+        """Tuned operators are opaque, so evidence comes from the stock ones that they mirror."""
+        if self._variant.backend == "native":
+            return self._lowering
+        stock = replace(self._variant, backend="native", mode="autocast", plan=None)
+        return self._bench.lowering(stock)
+
+    @contextmanager
+    def _running(self, choice: Choice, lowering: Lowering) -> Iterator[Runner]:
+        plan = self.plan(choice)
+        with lowering.keep(plan.keep_fp32, plan.fp32_output):
+            yield Runner(lowering.model, self._fp32.device)

@@ -1,0 +1,108 @@
+"""A few of the examples that broke, on which an experiment costs little."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from halfproof.batch import Batch
+from halfproof.errors import UsageError
+from halfproof.measure.predictions import Outcome, compare
+from halfproof.measure.runner import CandidateError, Runner
+from halfproof.tasks.base import Reading, Task
+from halfproof.tasks.tallies import ErrorPair
+
+_MOST_BATCHES = 3
+_MOST_EXAMPLES = 32
+_FEWEST_EXAMPLES = 4
+_SHARE_OF_DATA = 1 / 20
+
+
+def damage(outcome: Outcome | None) -> float:
+    """From 0, for an example that is no worse than in FP32, to 1."""
+    if outcome is None:
+        return 0.0
+    if isinstance(outcome.pair, ErrorPair):
+        return float(outcome.changed)
+    return min(max(outcome.harm, 0.0), 1.0)
+
+
+@dataclass(frozen=True)
+class Sample:
+    batch: Batch
+    fp32: Reading
+    damage: float  # without the modules being searched for
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Mended when nothing raises, nothing is non-finite, and little of the damage is left.
+
+    Some is allowed, because a few examples flip on any rounding at all.
+    """
+
+    task: Task
+    samples: Sequence[Sample]
+    tolerance: float
+
+    def is_mended(self, candidate: Runner) -> bool:
+        allowed = self.tolerance * sum(sample.damage for sample in self.samples)
+        for sample in self.samples:
+            try:
+                outcomes = compare(self.task, sample.batch, sample.fp32, candidate)
+            except CandidateError:
+                return False
+            allowed -= sum(map(damage, outcomes))
+            if allowed < 0 or any(outcome and outcome.nonfinite for outcome in outcomes):
+                return False
+        return True
+
+
+@dataclass(frozen=True, order=True)
+class _Broken:
+    severity: tuple[int, float]  # non-finite examples, then damage
+    batch: Batch = field(compare=False)
+    rows: Sequence[int] = field(compare=False)  # the worst first
+
+
+class BrokenBatches:
+    """Watches a pass over the data, and holds on to the few batches that broke the most."""
+
+    def __init__(self) -> None:
+        self._worst: list[_Broken] = []
+        self._examples = 0
+
+    def __call__(self, batch: Batch, outcomes: Sequence[Outcome | None] | None) -> None:
+        self._examples += batch.size
+        if outcomes is None:
+            self._worst = [_Broken((batch.size, batch.size), batch, range(batch.size))]
+            return
+        harms = {row: each.harm for row, each in enumerate(outcomes) if each and damage(each)}
+        if harms:
+            severity = sum(each.nonfinite for each in outcomes if each), sum(map(damage, outcomes))
+            broken = _Broken(severity, batch, sorted(harms, key=lambda row: -harms[row]))
+            self._worst = heapq.nlargest(_MOST_BATCHES, [*self._worst, broken])
+
+    def samples(self, task: Task, fp32: Runner, candidate: Runner) -> list[Sample]:
+        """Cuts each batch down to its broken rows, unless the fault needs the whole batch."""
+        wanted = min(max(int(self._examples * _SHARE_OF_DATA), _FEWEST_EXAMPLES), _MOST_EXAMPLES)
+        samples = []
+        for broken in self._worst:
+            rows = broken.rows[:wanted]
+            sample = _reproduced(task, broken.batch.take(rows), fp32, candidate)
+            if sample := sample or _reproduced(task, broken.batch, fp32, candidate):
+                samples.append(sample)
+                wanted -= sample.batch.size
+            if wanted <= 0:
+                break
+        return samples
+
+
+def _reproduced(task: Task, batch: Batch, fp32: Runner, candidate: Runner) -> Sample | None:
+    try:
+        before = fp32.read(task, batch)
+        total = sum(map(damage, compare(task, batch, before, candidate)))
+    except UsageError:  # the first dimension was not the batch
+        return None
+    except CandidateError:
+        total = batch.size
+    return Sample(batch, before, total) if total else None

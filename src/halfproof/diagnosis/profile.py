@@ -1,0 +1,106 @@
+"""Each module's own error and range, and the order in which the modules run."""
+
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from halfproof.batch import Batch
+from halfproof.measure.isolation import every_module_called
+from halfproof.measure.runner import Runner
+from halfproof.tensors import cast_floats, tensors_in
+
+FP16_MAX = 65504.0
+_MASK_CONSTANT = 1e30  # at and past this, a value stands for infinity
+
+
+@dataclass
+class ModuleProfile:
+    """`error` is what the module adds when FP32's inputs are given to it in low precision.
+
+    It is an L2 norm relative to the spread of the output, and infinite if the module breaks.
+    `peak` is the largest magnitude in its FP32 output.
+    """
+
+    name: str
+    error: float = 0.0
+    peak: float = 0.0
+
+    @property
+    def headroom(self) -> float:
+        """How many times larger the output could be and still fit FP16."""
+        return FP16_MAX / self.peak if self.peak else math.inf
+
+
+@dataclass
+class Profile:
+    modules: dict[str, ModuleProfile] = field(default_factory=dict)  # those that ran
+    calls: list[tuple[str, bool]] = field(default_factory=list)  # (module, whether it is starting)
+
+
+def profile_modules(
+    fp32: Runner, low: nn.Module, dtype: torch.dtype, autocast: bool, batches: Iterable[Batch]
+) -> Profile:
+    """Runs FP32, and beside each of its modules that module's low-precision twin.
+
+    Feeding each twin FP32's inputs keeps an earlier module's fault from showing in a later one.
+    """
+    profile, twins = Profile(), dict(low.named_modules())
+    pending: list[Any] = []
+
+    def starting(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        profile.modules.setdefault(name, ModuleProfile(name))
+        profile.calls.append((name, True))
+        try:
+            # A deep copy, since a module may write into its inputs or append to a cache.
+            args, kwargs = cast_floats(deepcopy((args, kwargs)), dtype)
+            with torch.autocast(fp32.device.type, dtype, enabled=autocast):
+                pending.append(twins[name](*args, **kwargs))
+        except Exception as error:
+            pending.append(error)
+
+    def finished(name: str, module: nn.Module, args: Any, outputs: Any) -> None:
+        profile.calls.append((name, False))
+        entry, twin = profile.modules[name], pending.pop()
+        exact = _floats(outputs)
+        errors = [math.inf] if isinstance(twin, Exception) else map(_error, exact, _floats(twin))
+        entry.error = max([entry.error, *errors])
+        entry.peak = max([entry.peak, *(largest(tensor) for tensor in exact)])
+
+    with ExitStack() as hooks:
+        hooks.enter_context(every_module_called())
+        for name, module in list(fp32.model.named_modules())[1:]:
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(starting, name), with_kwargs=True)
+            )
+            hooks.enter_context(module.register_forward_hook(partial(finished, name)))
+        for batch in batches:
+            profile.calls.clear()
+            fp32.outputs(batch)
+    return profile
+
+
+def largest(tensor: Tensor) -> float:
+    size = tensor.detach().abs().float()
+    return float(size.where(size < _MASK_CONSTANT, 0).max()) if tensor.numel() else 0.0
+
+
+def _floats(outputs: Any) -> list[Tensor]:
+    return [t for t in tensors_in(outputs) if t.is_floating_point() and t.layout == torch.strided]
+
+
+def _error(exact: Tensor, low: Tensor) -> float:
+    if exact.shape != low.shape:
+        return math.inf
+    real = exact.abs() < _MASK_CONSTANT
+    exact, low = exact[real].double(), low[real].double()
+    difference = float((low - exact).norm())
+    # A shared offset would hide the error, and a norm or a softmax removes it anyway.
+    spread = float((exact - exact.mean()).norm()) or float(exact.norm()) or 1.0
+    return difference / spread if math.isfinite(difference) else math.inf

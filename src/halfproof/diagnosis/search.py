@@ -1,0 +1,113 @@
+"""The search for a minimal set of modules, from the root down. It knows nothing of tensors."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+
+from halfproof.diagnosis.tree import ROOT, ModuleTree
+
+# Below this many children, a parent is a clearer answer than a chain of its parts.
+_LONG_PARENT = 5
+
+
+class OutOfBudget(Exception):
+    pass
+
+
+class Outputs(IntEnum):
+    """Which kept modules pass FP32 on. Each is tried only when the one before is not enough."""
+
+    NONE = 0
+    TAILS = 1  # those that end the model
+    CHAINS = 2  # those too that feed another kept module
+
+
+@dataclass(frozen=True)
+class Choice:
+    keep_fp32: frozenset[str]
+    fp32_output: frozenset[str] = frozenset()
+
+
+class Search:
+    """`mends` runs one experiment, or raises OutOfBudget."""
+
+    def __init__(self, tree: ModuleTree, mends: Callable[[Choice], bool]) -> None:
+        self._tree, self._experiment = tree, mends
+        self._tried: dict[Choice, bool] = {}
+        self._outputs = Outputs.NONE
+        self.best = Choice(frozenset([ROOT]), frozenset([ROOT]))  # always known to mend
+        self.finished = False
+
+    def run(self) -> None:
+        with suppress(OutOfBudget):
+            unsplit = [ROOT]
+            while unsplit:
+                unsplit += self._split(unsplit.pop())
+            self._prune()
+            self.finished = True
+
+    def _split(self, parent: str) -> Sequence[str]:
+        """Replaces the parent by the fewest children that do as well. Empty if none do."""
+        children, others = self._tree.children[parent], self.best.keep_fp32 - {parent}
+        if not children:
+            return ()
+        for outputs in self._policies_for(parent):
+
+            def mends(names: Sequence[str], outputs: Outputs = outputs) -> bool:
+                return self._mends(self._choice(others.union(names), outputs))
+
+            if needed := fewest(children, mends):
+                self.best, self._outputs = self._choice(others.union(needed), outputs), outputs
+                return needed
+        return ()
+
+    def _policies_for(self, parent: str) -> list[Outputs]:
+        share = 1 if parent == ROOT else self._tree.share_of_weights(parent)
+        is_long = share == 1 or len(self._tree.children[parent]) >= _LONG_PARENT
+        last = Outputs.NONE if share <= 0.5 else Outputs.CHAINS if is_long else Outputs.TAILS
+        return [each for each in Outputs if self._outputs <= each <= max(last, self._outputs)]
+
+    def _choice(self, names: frozenset[str], outputs: Outputs) -> Choice:
+        def passes_fp32_on(name: str) -> bool:
+            if outputs >= Outputs.TAILS and self._tree.is_tail(name):
+                return True
+            return outputs == Outputs.CHAINS and bool(self._tree.feeds(name, names))
+
+        return Choice(names, frozenset(filter(passes_fp32_on, names)))
+
+    def _prune(self) -> None:
+        """Splitting one module can make another needless."""
+        for name in sorted(self.best.keep_fp32):
+            without = self._choice(self.best.keep_fp32 - {name}, self._outputs)
+            if without.keep_fp32 and self._mends(without):
+                self.best = without
+        for name in sorted(self.best.fp32_output - {ROOT}):
+            cast_back = Choice(self.best.keep_fp32, self.best.fp32_output - {name})
+            if self._mends(cast_back):
+                self.best = cast_back
+
+    def _mends(self, choice: Choice) -> bool:
+        if choice not in self._tried:
+            self._tried[choice] = self._experiment(choice)
+        return self._tried[choice]
+
+
+def fewest(suspects: Sequence[str], mends: Callable[[Sequence[str]], bool]) -> list[str]:
+    """A minimal subset that mends, or nothing if all of them together do not.
+
+    The shortest prefix that mends must need its last member. Finding it takes one experiment when
+    the first suspect is right, and about log2(len(suspects)) otherwise.
+    """
+    if mends(suspects[:1]):
+        return list(suspects[:1])
+    if not mends(suspects):
+        return []
+    needed: list[str] = []
+    while suspects:
+        lengths = range(1, len(suspects))
+        last = bisect_left(lengths, True, key=lambda n: mends([*needed, *suspects[:n]]))
+        needed.append(suspects[last])
+        suspects = [] if mends(needed) else suspects[:last]
+    return needed

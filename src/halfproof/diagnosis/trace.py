@@ -1,0 +1,105 @@
+"""Repeats each 16-bit operation inside one module in FP32, to see what the format did to it."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from halfproof.diagnosis.profile import largest
+from halfproof.tensors import map_tensors, tensors_in
+
+
+@dataclass(frozen=True)
+class Sighting:
+    operator: str
+    value: float
+    spread: float = 0.0
+
+
+class Trace(TorchDispatchMode):
+    """Watches while `place` is not None. It is added to each operator's name."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.place: str | None = None
+        self.overflow: Sighting | None = None
+        self.underflow: Sighting | None = None  # one that mattered
+        self.coarsest: Sighting | None = None  # values whose spread is the fewest steps
+        self.peak: Sighting | None = None
+        self._last_flush: Sighting | None = None
+
+    def step(self, value: float) -> float:
+        """The gap between neighbouring numbers of this size."""
+        info = torch.finfo(self.dtype)
+        return info.eps * 2.0 ** math.floor(math.log2(max(abs(value), info.tiny)))
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
+        dtypes = {kwargs.get("dtype"), *(tensor.dtype for tensor in inputs)}
+        name = func.overloadpacket.__name__
+        if self.place is None or func.is_view or "empty" in name or self.dtype not in dtypes:
+            return func(*args, **kwargs)
+
+        operator = ("a cast" if name == "_to_copy" else name) + self.place
+        exact = self._in_fp32(func, args, kwargs)
+        was_finite = all(bool(tensor.isfinite().all()) for tensor in inputs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            limit = torch.finfo(self.dtype).max
+            constants = (
+                a for a in args if isinstance(a, int | float) and limit < abs(a) < math.inf
+            )
+            if constant := next(constants, None):
+                self.overflow = self.overflow or Sighting(operator, constant)
+            raise
+        low = next(tensors_in(result), None)
+        if low is not None and exact is not None and low.dtype == self.dtype and low.numel():
+            self._compare(operator, low, exact)
+            if was_finite and not low.isfinite().all():  # such as a division by what was flushed
+                self.underflow = self.underflow or self._last_flush
+        return result
+
+    def _in_fp32(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        def widened(tensor: Tensor) -> Tensor:
+            return tensor.float() if tensor.dtype == self.dtype else tensor.clone()
+
+        args, kwargs = map_tensors(widened, (args, dict(kwargs)))
+        if kwargs.get("dtype") == self.dtype:
+            kwargs["dtype"] = torch.float32
+        with suppress(RuntimeError):  # some kernels have no FP32 form
+            return next(tensors_in(func(*args, **kwargs)), None)
+        return None
+
+    def _compare(self, operator: str, low: Tensor, exact: Tensor) -> None:
+        if largest(exact[low.isinf()]):
+            self.overflow = self.overflow or Sighting(operator, largest(exact[low.isinf()]))
+        tiny = (exact != 0) & (exact.abs() < self.step(0))
+        if (flushed := tiny & (low == 0)).any():
+            self._last_flush = Sighting(operator, largest(exact[flushed]))
+            if flushed.sum() * 2 > exact.count_nonzero():
+                self.underflow = self.underflow or self._last_flush
+
+        peak = largest(exact)
+        if self.peak is None or peak > self.peak.value:
+            self.peak = Sighting(operator, peak)
+        spread = float(exact.std(-1).mean()) if exact.dim() and exact.shape[-1] > 1 else 0.0
+        if spread > 0 and self.step(peak) / spread > self.coarseness:
+            self.coarsest = Sighting(operator, peak, spread)
+
+    @property
+    def coarseness(self) -> float:
+        return self.step(self.coarsest.value) / self.coarsest.spread if self.coarsest else 0.0

@@ -1,0 +1,69 @@
+"""The modules that ran, as a tree with the most suspect children first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from halfproof.backends.lowering import own_floats
+from halfproof.diagnosis.profile import Profile
+
+ROOT = ""
+
+
+class ModuleTree:
+    """A container that is never called, such as a ModuleList, gives way to its children."""
+
+    def __init__(self, model: nn.Module, profile: Profile, dtype: torch.dtype) -> None:
+        self._modules = dict(model.named_modules())
+        self._calls = profile.calls
+        self._last_return = {name: at for at, (name, start) in enumerate(self._calls) if not start}
+        self._last_with_weights = max(
+            (at for at, (name, start) in enumerate(self._calls) if start and self._has_state(name)),
+            default=-1,
+        )
+
+        self.children: dict[str, list[str]] = defaultdict(list)
+        suspicion: dict[str, float] = defaultdict(float)
+        for name, entry in profile.modules.items():
+            lineage = [each for each in _lineage(name) if each in profile.modules] + [ROOT]
+            self.children[lineage[1]].append(name)
+            own = math.inf if entry.peak > torch.finfo(dtype).max else entry.error
+            for each in lineage:
+                suspicion[each] = max(suspicion[each], own)
+        for children in self.children.values():
+            children.sort(key=lambda name: -suspicion[name])
+
+    def is_tail(self, name: str) -> bool:
+        """Whether no module with weights runs after it, so that its output can stay FP32."""
+        return self._last_return.get(name, -1) > self._last_with_weights
+
+    def feeds(self, name: str, others: Collection[str]) -> list[str]:
+        """Those of `others` that are the next to run after it."""
+        following: list[str] = []
+        for module, start in self._calls[self._last_return.get(name, len(self._calls)) :]:
+            if start:
+                following.append(module)
+            elif following:
+                break
+        return [module for module in following if module in others]
+
+    def share_of_weights(self, name: str) -> float:
+        """A stand-in for its share of the work. Embeddings are large but do none."""
+
+        def weights(module: nn.Module) -> int:
+            layers = (each for each in module.modules() if not isinstance(each, nn.Embedding))
+            return sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
+
+        return weights(self._modules[name]) / max(weights(self._modules[ROOT]), 1)
+
+    def _has_state(self, name: str) -> bool:
+        return any(own_floats(module) for module in self._modules[name].modules())
+
+
+def _lineage(name: str) -> list[str]:
+    """The name, then its ancestors' names, up to but not including the root."""
+    parts = name.split(".")
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]

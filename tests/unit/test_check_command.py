@@ -1,0 +1,90 @@
+import json
+import shlex
+import sys
+
+import pytest
+from clockwork import Clock
+
+import halfproof as hp
+from halfproof.cli import main
+
+CASES = """
+import halfproof as hp
+from specimens import SPECIMENS
+print("loading")
+def case(name):
+    return hp.Case(name, SPECIMENS[name].build, SPECIMENS[name].batches(), hp.Classification())
+healthy, faulty = case("plain_bf16"), case("offset_cancellation")
+small = hp.Case("small", healthy.model, healthy.data[:1], healthy.task)
+"""
+
+
+@pytest.fixture
+def halfproof(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my_cases.py").write_text(CASES)
+
+    def run(line):
+        status = main(shlex.split(line))
+        return status, *capsys.readouterr()
+
+    yield run
+    sys.modules.pop("my_cases", None)
+
+
+@pytest.mark.parametrize(
+    ("model", "status"), [("my_cases:healthy", 0), ("my_cases.py:faulty", 1), ("my_cases:small", 3)]
+)
+def test_the_exit_status_follows_the_verdict_and_json_stands_alone(halfproof, model, status):
+    found, output, _ = halfproof(f"check {model} --only accuracy --json")
+    (row,) = json.loads(output)["results"]
+    assert (found, row["verdict"]) == (status, ["pass", "fail", None, "inconclusive"][status])
+
+
+def test_a_slow_model_fails_though_it_is_accurate(halfproof, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules[__name__], "slow", Clock().install(monkeypatch).case(1, 2), False
+    )
+    status, output, _ = halfproof(f"check {__name__}:slow")
+    assert status == 1
+    assert "Verdicts: 1 fail, 1 pass." in output
+
+
+def test_the_command_in_a_failure_reproduces_it(halfproof):
+    halfproof("check my_cases:small --only accuracy")
+    plan = hp.Plan("bf16", "cast", ["head"], ["head"])
+    case = sys.modules["my_cases"].faulty
+    result = hp.check_accuracy(case, "bf16", plan=plan, max_drop=hp.Relative(0.001))
+    assert result.reproduce.startswith("halfproof check my_cases:faulty")
+    _, output, _ = halfproof(result.reproduce.removeprefix("halfproof") + " --json")
+    assert json.loads(output)["results"] == [result.to_dict()]
+
+
+def test_diagnose_saves_a_plan_that_passes(halfproof):
+    check = "check my_cases:faulty --only accuracy"
+    status, output, _ = halfproof(f"{check} --mode cast --diagnose --save-plan plan.json --json")
+    assert (status, json.loads(output)["diagnosis"]["plan"]["keep_fp32"]) == (1, ["layers.2"])
+    assert [row["verdict"] for row in json.loads(output)["results"]] == ["fail", "pass"]
+    assert halfproof(f"{check} --plan plan.json")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("my_cases", "is not a model"),
+        ("nowhere:case", "No module named 'nowhere'"),
+        ("nowhere.py:case", "There is no file nowhere.py"),
+        ("my_cases:case", "Its cases: healthy, faulty, small"),
+        ("my_cases:healthy --data x.csv", "--data is for hf: models"),
+        ("my_cases:healthy --device tpu", "Unknown device 'tpu'"),
+        ("my_cases:healthy --plan nothing.json", "Cannot read the plan nothing.json"),
+        ("my_cases:healthy --keep-fp32 tail", "no such module"),
+        ("my_cases:healthy --diagnose --save-plan no/plan.json", "a folder that exists"),
+    ],
+)
+def test_bad_usage_exits_2_with_one_message(halfproof, arguments, complaint):
+    status, output, errors = halfproof(f"check {arguments}")
+    assert (status, output) == (2, "")
+    assert complaint in errors
+    assert "Traceback" not in errors

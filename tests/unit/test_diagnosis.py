@@ -1,0 +1,194 @@
+import json
+import math
+from collections import OrderedDict
+
+import pytest
+import torch
+from clockwork import Clock
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from specimens import SPECIMENS, WIDTH, Block, Recentre, Standardise, UnitLength
+from torch import nn
+
+import halfproof as hp
+from halfproof.diagnosis.search import fewest
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def case_of(model, batches=None, max_error=0.05):
+    batches = batches or [torch.randn(50, WIDTH) for _ in range(4)]
+    return hp.Case("planted", model, [(x, None) for x in batches], hp.Outputs(max_error))
+
+
+def named(**modules):
+    return nn.Sequential(OrderedDict(modules))
+
+
+class Squares(nn.Module):
+    """Overflows FP16 in its own code, around healthy children."""
+
+    def __init__(self, gain=1000.0):
+        super().__init__()
+        self.inner, self.gain = Block(), gain
+
+    def forward(self, x):
+        return (self.inner(x) * self.gain).square().sqrt() / self.gain
+
+
+def kinds(diagnosis):
+    return {culprit.module: culprit.kind for culprit in diagnosis.culprits}
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 300), st.data())
+def test_fewest_finds_exactly_the_culprits_in_logarithmic_time(count, data):
+    culprits = data.draw(st.sets(st.integers(0, count - 1), min_size=1, max_size=3))
+    tried = []
+    found = fewest(range(count), lambda kept: tried.append(kept) or culprits <= set(kept))
+    assert sorted(found) == sorted(culprits)
+    assert len(tried) <= 2 + len(culprits) * (math.ceil(math.log2(count)) + 1)
+
+
+@pytest.mark.parametrize("mode", ["cast", "autocast"])
+def test_the_culprit_is_named_as_deep_as_it_can_be(mode):
+    deep = nn.Sequential(Block(), named(before=Block(), fault=Recentre(), after=Block()))
+    diagnosis = hp.diagnose(case_of(named(first=Block(), deep=deep)), "bf16", mode=mode)
+    assert diagnosis.plan == hp.Plan("bf16", mode, ["deep.1.fault"])
+    assert diagnosis.low_precision_share == pytest.approx(8 / 9)
+
+
+def test_a_fault_in_a_parents_own_code_names_the_parent():
+    diagnosis = hp.diagnose(case_of(named(a=Block(), b=Squares())), "fp16", mode="cast")
+    assert kinds(diagnosis) == {"b": "overflow"}
+    assert diagnosis.culprits[0].value > 65504
+
+
+def test_a_fault_in_the_models_own_code_has_no_plan():
+    class SquaresFirst(Squares):
+        def forward(self, x):
+            return self.inner((x * self.gain).square().sqrt() / self.gain)
+
+    diagnosis = hp.diagnose(case_of(SquaresFirst()), "fp16", mode="cast")
+    assert diagnosis.plan is None
+    assert diagnosis.summary.startswith("No plan short of the whole model in FP32 helps")
+
+
+def test_an_fp32_output_can_lift_the_end_of_the_models_own_code():
+    diagnosis = hp.diagnose(case_of(Squares()), "fp16", mode="cast")
+    assert diagnosis.plan == hp.Plan("fp16", "cast", ["inner.down"], ["inner.down"])
+    assert diagnosis.culprits[0].evidence.startswith("pow, in the code that takes its output,")
+
+
+def test_a_plan_that_leaves_no_low_precision_work_is_no_plan():
+    diagnosis = hp.diagnose(case_of(named(only=Recentre(), act=nn.Tanh())), "bf16", mode="cast")
+    assert diagnosis.plan is None
+    assert "the plan keeps every product in FP32" in diagnosis.summary
+
+
+@pytest.mark.parametrize("mode", ["cast", "autocast"])
+def test_neighbours_in_a_flat_model_pass_fp32_between_them(mode):
+    fault = Recentre()
+    flat = nn.Sequential(Block(), fault.proj, fault.norm, nn.Linear(WIDTH, WIDTH))
+    diagnosis = hp.diagnose(case_of(flat), "bf16", mode=mode)
+    assert diagnosis.plan.fp32_output == ["1"]
+    assert diagnosis.plan.keep_fp32 in (["1", "2"], ["1"] if mode == "autocast" else None)
+    assert diagnosis.confirmation.verdict == "pass"
+
+
+def test_faults_in_single_batches_are_each_found_though_one_hides_the_other():
+    class Masks(nn.Module):
+        def forward(self, x):
+            return x.masked_fill(x > 1e4, -1e9) if len(x) == 7 else x
+
+    batches = [torch.randn(rows, WIDTH) for rows in (50, 7, 50, 50, 50)]
+    batches[3][11] *= 500
+    model = named(masks=Masks(), norm=Standardise(), block=Block())
+    diagnosis = hp.diagnose(case_of(model, batches), "fp16", mode="cast")
+    assert diagnosis.result.cause == "error"
+    assert diagnosis.plan.keep_fp32 == ["masks", "norm"]
+
+
+def test_a_buffer_that_became_infinite_is_named():
+    norm = nn.BatchNorm1d(WIDTH).eval()
+    norm.running_var.fill_(1e6), norm.weight.data.fill_(1e3)
+    diagnosis = hp.diagnose(case_of(named(norm=norm, block=Block())), "fp16", mode="cast")
+    assert kinds(diagnosis) == {"norm": "infinite-weights"}
+    assert diagnosis.culprits[0].evidence.startswith("norm.running_var holds 1,000,000")
+
+
+def test_a_missing_kernel_is_an_error_with_its_message():
+    class Solves(nn.Module):
+        def forward(self, x):
+            return torch.linalg.solve(torch.eye(WIDTH, dtype=x.dtype), x.T).T
+
+    with pytest.warns(UserWarning, match="cannot count the work in aten::_linalg"):
+        diagnosis = hp.diagnose(case_of(named(a=Block(), b=Solves())), "bf16", mode="cast")
+    assert kinds(diagnosis) == {"b": "error"}
+    assert "not implemented for 'BFloat16'" in diagnosis.culprits[0].evidence
+
+
+def test_a_batch_that_cannot_be_cut_up_is_searched_whole():
+    class Fixed(nn.Module):
+        def forward(self, x):
+            return x.view(50, WIDTH)
+
+    model = named(fixed=Fixed(), fault=Recentre(), block=Block())
+    assert hp.diagnose(case_of(model), "bf16", mode="cast").plan.keep_fp32 == ["fault"]
+
+
+def test_a_given_plan_is_extended():
+    batches = [torch.randn(50, WIDTH)]
+    batches[0][3] = 0
+    case = case_of(named(unit=UnitLength(), squares=Squares(), block=Block()), batches)
+    diagnosis = hp.diagnose(case, "fp16", plan=hp.Plan("fp16", "cast", ["squares"]))
+    assert diagnosis.plan == hp.Plan("fp16", "cast", ["squares", "unit"])
+
+
+def test_a_spent_budget_gives_a_coarser_plan_and_says_so():
+    model = named(block=Block(), deep=named(block=Block(), fault=Recentre()))
+    diagnosis = hp.diagnose(case_of(model), "bf16", mode="cast", max_experiments=1)
+    assert (diagnosis.plan.keep_fp32, diagnosis.experiments) == (["deep"], 1)
+    assert "budget of 1 experiments ran out" in diagnosis.summary
+
+
+def test_damaged_weights_are_not_searched():
+    specimen = SPECIMENS["plain_bf16"]
+    case = hp.Case("x", specimen.build, specimen.batches, hp.Classification(), {"accuracy": 0.99})
+    diagnosis = hp.diagnose(case, "bf16")
+    assert (diagnosis.plan, diagnosis.experiments) == (None, 0)
+
+
+def test_one_culprit_among_200_costs_under_ten_passes():
+    rows = []
+    layers = [nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(199)]
+    for layer in layers:
+        layer.weight.data = torch.eye(WIDTH)
+    layers.insert(137, Squares())
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    case = case_of(nn.Sequential(*layers), [torch.randn(50, WIDTH) for _ in range(10)])
+    assert hp.diagnose(case, "fp16", mode="cast").plan.keep_fp32 == ["137"]
+    assert sum(rows) / (200 * 500) < 10
+
+
+def test_a_passing_model_gets_each_modules_error_and_headroom():
+    twice = nn.Linear(2, 2, bias=False)
+    twice.weight.data = 2 * torch.eye(2)
+    case = case_of(named(twice=twice), [torch.tensor([[16.0, 1.001]])])
+    diagnosis = hp.diagnose(case, "bf16")
+    (module,) = json.loads(json.dumps(diagnosis.to_dict()))["modules"]
+    error = 0.002 / math.hypot(14.999, 14.999)
+    assert module.pop("name") == "twice"
+    assert module == pytest.approx({"error": error, "peak": 32, "headroom": 2047}, rel=1e-3)
+    assert "twice" in diagnosis.table()
+
+
+def test_the_speed_up_that_survives_is_measured_with_the_plan(monkeypatch):
+    case = Clock().install(monkeypatch).case(0.03, 0.02)
+    diagnosis = hp.diagnose(case, "bf16", speed=True)
+    assert diagnosis.speed.speedup.value == pytest.approx(1.5)
+    assert diagnosis.speed.plan == diagnosis.plan.to_dict()

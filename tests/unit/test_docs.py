@@ -1,0 +1,37 @@
+"""The guides' examples, run as they are written."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.S)
+
+
+def run(command):
+    program, *arguments = shlex.split(command)
+    program = Path(sys.executable).with_name(program)
+    return subprocess.run([program, *arguments], capture_output=True, text=True)
+
+
+def test_gating_your_own_model(pytester):
+    pytester.makepyfile(test_digits="\n".join(blocks("your-model.md", "python")))
+    gate, check = blocks("your-model.md", "sh")
+    everything = run(f"{gate} --benchmark-disable -m 'not fp16 and not fp32 and not cuda'")
+    assert "4 passed, 1 skipped" in everything.stdout, everything.stdout
+    assert "Verdicts: 1 pass." in run(check).stdout
+
+
+def test_from_a_failure_to_a_plan(pytester):
+    model, shipping = blocks("diagnosis.md", "python")
+    pytester.makepyfile(sensor=model, ship=model + shipping)
+    diagnosed = run(blocks("diagnosis.md", "sh")[0] + " --only accuracy")
+    assert diagnosed.returncode == 1
+    shown = [line for line in blocks("diagnosis.md", "text")[0].splitlines() if "Keep" in line]
+    assert shown[0] in diagnosed.stdout
+    assert run("python ship.py").returncode == 0
