@@ -1,5 +1,7 @@
 """A case file's text, and errors that name a place in it."""
 
+import re
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,3 +32,16 @@ def at_line(path: Path, line: int) -> Iterator[None]:
         yield
     except ValueError as error:
         raise UsageError(f"{path}, line {line}: {str(error).rstrip('.')}.") from None
+
+
+def whole(name: str, text: str) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+        raise UsageError(f"{name} must be a whole number, not {reprlib.repr(text)}.")
+    return int(text)
+
+
+def number(name: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"{name} must be a number, not {reprlib.repr(text)}.") from None

@@ -1,0 +1,167 @@
+"""YAML lists: Tensile's logic files, and halfproof's own, which is also what `--list` prints.
+
+It reads YAML's nodes, which know their lines, and leaves every scalar as text until it is needed.
+"""
+
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from halfproof.choices import require_one_of
+from halfproof.errors import UsageError
+from halfproof.ops.files.text import at_line, number, whole
+from halfproof.ops.shapes import Convolution, Gemm, Product
+
+MAX_DEPTH = 20
+MAX_NODES = 1_000_000
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_OPS: dict[str, type[Product]] = {kind.op: kind for kind in (Gemm, Convolution)}
+_DERIVED = ("op", "flops", "output")
+_TENSILE_TYPES = {"0": "fp32", "1": "fp64", "4": "fp16", "7": "bf16"}
+_PROBLEM_TYPE, _SIZES = 4, 7  # places in a logic file
+
+
+def read_list(path: Path, text: str) -> Iterator[Product]:
+    root = _compose(path, text)
+    if root is None:
+        return
+    with at_line(path, _line(root)):
+        items = _items(root)
+        is_tensile = bool(items) and "MinimumRequiredVersion" in _mapping(items[0])
+    if is_tensile:
+        yield from _tensile(path, items)
+        return
+    for item in items:
+        with at_line(path, _line(item)):
+            yield _own(_mapping(item))
+
+
+def _compose(path: Path, text: str) -> yaml.Node | None:
+    try:
+        depth = 0  # libyaml's composer recurses, and would overflow the stack
+        for count, event in enumerate(yaml.parse(text, _Loader)):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH or count > MAX_NODES:
+                raise UsageError(
+                    f"{path}, line {_line(event)}: this is over the limit of {MAX_DEPTH} levels "
+                    f"or {MAX_NODES:,} values."
+                )
+        return yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        raise UsageError(f"{path}, line {line}: {error.reason}.") from None
+
+
+def _tensile(path: Path, items: list[yaml.Node]) -> Iterator[Gemm]:
+    with at_line(path, _line(items[-1])):
+        if len(items) <= _SIZES:
+            raise UsageError(f"the file ends after {len(items)} items; the sizes are the eighth.")
+    with at_line(path, _line(items[_PROBLEM_TYPE])):
+        problem = _mapping(items[_PROBLEM_TYPE])
+        if missing := {"DataType", "TransposeA", "TransposeB"} - problem.keys():
+            raise UsageError(f"the problem type has no {min(missing)}.")
+        data_type = _text("DataType", problem["DataType"])
+        flags = [_flag(key, problem[key]) for key in ("TransposeA", "TransposeB")]
+    with at_line(path, _line(items[_SIZES])):
+        entries = [] if _is_null(items[_SIZES]) else _items(items[_SIZES])
+    listed_type = _TENSILE_TYPES.get(data_type)
+    for entry in entries:
+        with at_line(path, _line(entry)):
+            sizes = list(_wholes("A size", _items(entry)[0])) if _items(entry) else []
+            if len(sizes) < 4:
+                raise UsageError("an entry must start with [M, N, batch, K].")
+            m, n, batch, k = sizes[:4]
+            yield Gemm(
+                label=f"line {_line(entry)}",
+                listed_type=listed_type,
+                unsupported=None if listed_type else f"DataType {data_type} is not checked",
+                m=m,
+                n=n,
+                k=k,
+                batch=batch,
+                transpose="".join("T" if flag else "N" for flag in flags),
+            )
+
+
+def _own(entry: dict[str, yaml.Node]) -> Product:
+    if "op" not in entry:
+        raise UsageError("an entry needs `op: gemm` or `op: convolution`.")
+    require_one_of("op", op := _text("op", entry["op"]), _OPS)
+    known = {field.name: field for field in fields(_OPS[op])}
+    given = {}
+    for key, node in entry.items():
+        if key not in _DERIVED:
+            require_one_of("key", key, known)
+            if not _is_null(node):
+                given[key] = _CONVERTERS[known[key].type](key, node)
+    if missing := [k for k, field in known.items() if field.default is MISSING and k not in given]:
+        raise UsageError(f"a {op} needs {' and '.join(missing)}.")
+    return _OPS[op](**given)
+
+
+def _line(place: Any) -> int:
+    return place.start_mark.line + 1
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _items(node: yaml.Node) -> list[yaml.Node]:
+    if not isinstance(node, yaml.SequenceNode):
+        raise UsageError("expected a list.")
+    return node.value
+
+
+def _mapping(node: yaml.Node) -> dict[str, yaml.Node]:
+    if not isinstance(node, yaml.MappingNode):
+        raise UsageError("expected keys and values, as in {op: gemm, m: 64, n: 64, k: 64}.")
+    mapping = {_text("A key", key): value for key, value in node.value}
+    if len(mapping) < len(node.value):
+        raise UsageError("a key is given twice.")
+    return mapping
+
+
+def _text(name: str, node: yaml.Node) -> str:
+    if not isinstance(node, yaml.ScalarNode):
+        raise UsageError(f"{name} must be a single value.")
+    return node.value
+
+
+def _flag(name: str, node: yaml.Node) -> bool:
+    text = _text(name, node)
+    if (flag := {"true": True, "1": True, "false": False, "0": False}.get(text.lower())) is None:
+        raise UsageError(f"{name} must be true or false, not {reprlib.repr(text)}.")
+    return flag
+
+
+def _whole(name: str, node: yaml.Node) -> int:
+    return whole(name, _text(name, node))
+
+
+def _number(name: str, node: yaml.Node) -> float:
+    return number(name, _text(name, node))
+
+
+Converter = Callable[[str, yaml.Node], Any]
+
+
+def _each(convert: Converter) -> Converter:
+    return lambda name, node: tuple(convert(name, item) for item in _items(node))
+
+
+_wholes = _each(_whole)
+_CONVERTERS: dict[object, Converter] = {
+    **{str: _text, str | None: _text, tuple[str, ...]: _each(_text), bool: _flag},
+    **{int: _whole, int | None: _whole, tuple[int, ...]: _wholes},
+    **{float: _number, tuple[float, ...]: _each(_number)},
+}

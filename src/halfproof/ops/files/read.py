@@ -1,0 +1,34 @@
+"""Picks the reader for a case file."""
+
+from itertools import islice
+from pathlib import Path
+
+from halfproof.errors import UsageError
+from halfproof.ops.files.cudnn import read_textproto
+from halfproof.ops.files.lists import read_list
+from halfproof.ops.files.rocblas import read_bench_lines
+from halfproof.ops.files.text import read_text
+from halfproof.ops.shapes import Product
+
+MAX_ENTRIES = 20_000
+
+_READERS = {
+    **dict.fromkeys((".textproto", ".textpb", ".txtpb", ".pbtxt"), read_textproto),
+    **dict.fromkeys((".yaml", ".yml", ".json"), read_list),
+}
+
+
+def read_ops(path: str | Path) -> list[Product]:
+    """The GEMMs and convolutions in a file, one for each entry. Its suffix names the format.
+
+    `.textproto` is nvidia_libs_test's, `.yaml` and `.json` are Tensile logic or halfproof's own
+    list, and any other file holds `rocblas-bench` lines.
+    """
+    path = Path(path)
+    read = _READERS.get(path.suffix.lower(), read_bench_lines)
+    ops: list[Product] = list(islice(read(path, read_text(path)), MAX_ENTRIES + 1))
+    if not ops:
+        raise UsageError(f"{path} lists no operators.")
+    if len(ops) > MAX_ENTRIES:
+        raise UsageError(f"{path} is over the limit of {MAX_ENTRIES:,} entries. Split it.")
+    return ops
