@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from halfproof.errors import UsageError as UsageError
     from halfproof.hub.case import hub_case as hub_case
     from halfproof.judge.limits import Relative as Relative
+    from halfproof.ops.activation import Activation as Activation
+    from halfproof.ops.activation import Finding as Finding
+    from halfproof.ops.capture import capture_ops as capture_ops
+    from halfproof.ops.check import check_op as check_op
+    from halfproof.ops.files.read import read_ops as read_ops
+    from halfproof.ops.result import OpResult as OpResult
+    from halfproof.ops.stock_activations import ACTIVATIONS as ACTIVATIONS
     from halfproof.results import AccuracyResult as AccuracyResult
     from halfproof.results import SpeedResult as SpeedResult
     from halfproof.tasks.classification import Classification as Classification
@@ -27,13 +34,17 @@ if TYPE_CHECKING:
 
 # Names load on first use: every pytest run imports this package, and torch takes seconds.
 _HOMES = {
+    "ACTIVATIONS": "ops.stock_activations",
     "AccuracyResult": "results",
+    "Activation": "ops.activation",
     "CRF": "crf",
     "Case": "case",
     "Classification": "tasks.classification",
     "Diagnosis": "diagnosis.findings",
+    "Finding": "ops.activation",
     "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
+    "OpResult": "ops.result",
     "Outputs": "tasks.outputs",
     "Plan": "backends.plan",
     "Relative": "judge.limits",
@@ -41,12 +52,15 @@ _HOMES = {
     "Tagging": "tasks.tagging",
     "Trial": "testing.trial",
     "UsageError": "errors",
+    "capture_ops": "ops.capture",
     "check_accuracy": "checks.accuracy",
+    "check_op": "ops.check",
     "check_speed": "checks.speed",
     "diagnose": "diagnosis.diagnose",
     "hub_case": "hub.case",
     "optimize": "backends.onednn",
     "parametrize": "testing.matrix",
+    "read_ops": "ops.files.read",
 }
 
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from halfproof.commands import check, score, suite
+from halfproof.commands import check, ops, score, suite, tune
 from halfproof.errors import UsageError
 
-COMMANDS = {"suite": suite, "check": check, "score": score}
+COMMANDS = {"suite": suite, "check": check, "score": score, "ops": ops, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from halfproof.testing.benchmarks import install_replay_timer
 from halfproof.testing.run import TRIAL_PROPERTY, Run
 
 if TYPE_CHECKING:
-    from halfproof.testing.trial import Trial
+    from halfproof.testing.trial import OpTrial, Trial
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -83,11 +83,14 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 
 @pytest.fixture
-def trial(request: pytest.FixtureRequest) -> Trial:
-    """One case, run one way. Decorate the test with `halfproof.parametrize`."""
-    from halfproof.testing.trial import Trial
+def trial(request: pytest.FixtureRequest) -> Trial | OpTrial:
+    """One case or operator, run one way. Decorate the test with `halfproof.parametrize`."""
+    from halfproof.case import Case
+    from halfproof.testing.trial import OpTrial, Trial
 
     if not hasattr(request, "param"):
         pytest.fail("The trial fixture needs @hp.parametrize(case) on its test.", pytrace=False)
-    case, variant = request.param
-    return Trial(case, variant, request.node)
+    subject, variant = request.param
+    if isinstance(subject, Case):
+        return Trial(subject, variant, request.node)
+    return OpTrial(subject, variant, request.node)

@@ -5,19 +5,27 @@ from collections.abc import Callable
 
 from tabulate import tabulate
 
-from halfproof.report import tables
+from halfproof.report import operators, tables
 from halfproof.report.document import Document
 from halfproof.report.tables import Table
 
 
-def terminal(document: Document) -> str:
+def terminal(document: Document, *, each_operator: bool = False) -> str:
     """The summary comes last, where it stays on the screen."""
-    rows = document["results"]
-    blocks = ["\n".join(map(_printable, tables.header(document)))]
-    for table in (*tables.details(rows), *([tables.overview(rows)] if rows else [])):
-        blocks.append(f"{_printable(table.title)}\n{_grid(table, 'simple', _printable)}")
-    blocks.append("\n".join(map(_printable, tables.outcome(document))))
-    return "\n\n".join(blocks)
+    rows, ops = operators.split(document["results"])
+    blocks = [_lines(tables.header(document))]
+    blocks += map(terminal_table, tables.details(rows))
+    if each_operator:
+        blocks += [*map(terminal_table, operators.details(ops)), _lines(operators.notes(ops))]
+    if ops:
+        blocks += [terminal_table(operators.overview(ops)), _lines(operators.remarks(ops))]
+    if rows:
+        blocks.append(terminal_table(tables.overview(rows)))
+    return "\n\n".join(filter(None, [*blocks, _lines(tables.outcome(document))]))
+
+
+def terminal_table(table: Table) -> str:
+    return f"{_printable(table.title)}\n{_grid(table, 'simple', _printable)}"
 
 
 def markdown(document: Document) -> str:
@@ -27,15 +35,22 @@ def markdown(document: Document) -> str:
     def section(table: Table) -> str:
         return f"## {_escaped(table.title)}\n\n{_grid(table, 'github', _escaped)}"
 
-    rows = document["results"]
+    rows, ops = operators.split(document["results"])
     blocks = [
         "# halfproof",
         bullets(tables.outcome(document) + tables.header(document)),
-        section(tables.overview(rows)),
+        section(tables.overview(rows)) if rows or not ops else "",
         bullets(tables.remarks(rows)),
-        *map(section, tables.details(rows)),
+        section(operators.overview(ops)) if ops else "",
+        bullets(operators.remarks(ops)),
+        *map(section, [*tables.details(rows), *operators.details(ops)]),
+        f"## Notes on operators\n\n{bullets(notes)}" if (notes := operators.notes(ops)) else "",
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _lines(lines: list[str]) -> str:
+    return "\n".join(map(_printable, lines))
 
 
 def _grid(table: Table, form: str, clean: Callable[[str], str]) -> str:

@@ -50,16 +50,18 @@ def outcome(document: Document) -> list[str]:
 
 def overview(rows: Sequence[Row]) -> Table:
     """One line for each way to ship each model, with failures first."""
-    groups = _grouped(rows, "case", "precision", "backend", "mode", "device", "plan")
+    groups = grouped(rows, "case", "precision", "backend", "mode", "device", "plan")
     rank = list(Verdict).index
     groups.sort(key=lambda group: min(2, *(rank(Verdict(row["verdict"])) for row in group)))
     lines = []
     for group in groups:
         first = group[0]
         share = next((r["low_precision_share"] for r in group if r["audit"]), None)
-        accuracy = [_verdict(row) for row in group if row["kind"] == "accuracy"]
+        accuracy = [verdict_of(row) for row in group if row["kind"] == "accuracy"]
         speed = [
-            f"{row['speedup']['value']:.2f}x {_verdict(row)}" if row["speedup"] else _verdict(row)
+            f"{row['speedup']['value']:.2f}x {verdict_of(row)}"
+            if row["speedup"]
+            else verdict_of(row)
             for row in group
             if row["kind"] == "speed"
         ]
@@ -77,7 +79,7 @@ def overview(rows: Sequence[Row]) -> Table:
 
 
 def details(rows: Sequence[Row]) -> Iterator[Table]:
-    for group in _grouped(rows, "case", "precision", "device"):
+    for group in grouped(rows, "case", "precision", "device"):
         first = group[0]
         title = f"{first['case']} at {first['precision'].upper()} on {first['device']}"
         timed = [row for row in group if row["kind"] == "speed" and row["throughput"]]
@@ -96,7 +98,7 @@ def remarks(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         name = f"{row['case']} at {row['precision']} ({_path(row)}, {row['device']}), {row['kind']}"
         if row["verdict"] in (Verdict.FAIL, Verdict.INCONCLUSIVE):
-            lines.append(f"{name}: {_verdict(row)}: {row['reason']}")
+            lines.append(f"{name}: {verdict_of(row)}: {row['reason']}")
         lines += [f"{name}: {warning}" for warning in row["warnings"]]
     return lines
 
@@ -112,11 +114,11 @@ def _speed(title: str, rows: Sequence[Row]) -> Table:
             [
                 f"FPS ({_count(row['threads'], 'thread')})",
                 _path(row),
-                *(_number(row["throughput"][column], ".2f") for column in columns),
-                _number(speedup.get("value"), ".2f"),
-                _interval(speedup, ".2f"),
-                _number(speedup.get("limit"), "g"),
-                _verdict(row),
+                *(formatted(row["throughput"][column], ".2f") for column in columns),
+                formatted(speedup.get("value"), ".2f"),
+                interval(speedup, ".2f"),
+                formatted(speedup.get("limit"), "g"),
+                verdict_of(row),
             ]
         )
     rates = ["Native FP32", "FP32", *([low, f"{low}/FP32"] if is_low else ["FP32/Native"])]
@@ -128,10 +130,10 @@ def _accuracy(title: str, rows: Sequence[Row]) -> Table:
         [
             _METRIC_NAMES.get(name, name.capitalize()),
             _path(row),
-            *(_number(score[key], ".5f") for key in ("fp32", "value", "drop")),
-            _interval(score, ".5f"),
-            _number(score["limit"], ".3g"),
-            _verdict(row) if position == 0 else "",
+            *(formatted(score[key], ".5f") for key in ("fp32", "value", "drop")),
+            interval(score, ".5f"),
+            formatted(score["limit"], ".3g"),
+            verdict_of(row) if position == 0 else "",
         ]
         for row in rows
         for position, (name, score) in enumerate(row["metrics"].items())
@@ -151,7 +153,7 @@ def _classes(title: str, rows: Sequence[Row]) -> Table:
             f"{entry['gold']:,}",
             triple(entry["metrics"], "fp32"),
             triple(entry["metrics"], "value"),
-            _number(entry["metrics"]["f1"]["drop"], ".4f"),
+            formatted(entry["metrics"]["f1"]["drop"], ".4f"),
         ]
         for row in rows
         for name, entry in row["classes"].items()
@@ -161,7 +163,7 @@ def _classes(title: str, rows: Sequence[Row]) -> Table:
     return Table(f"{title}: by type", ["", "Path", "Gold", *sides, "F1 diff"], lines)
 
 
-def _grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
+def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
         groups[repr([row[key] for key in keys])].append(row)
@@ -179,18 +181,18 @@ def _path(row: Row) -> str:
     return f"{row['backend']}{' ' + row['mode'] if has_mode else ''}{kept}{fallback}"
 
 
-def _verdict(row: Row) -> str:
+def verdict_of(row: Row) -> str:
     if row["kind"] == "speed" and row["verdict"] == Verdict.PASS and not row["speedup"]:
         return "baseline"
     return f"{row['verdict']} ({row['cause']})" if row["cause"] else row["verdict"]
 
 
-def _interval(bounded: dict[str, Any], form: str) -> str:
+def interval(bounded: dict[str, Any], form: str) -> str:
     lower, upper = bounded.get("lower"), bounded.get("upper")
     return "" if lower is None or upper is None else f"{lower:{form}} to {upper:{form}}"
 
 
-def _number(value: float | None, form: str) -> str:
+def formatted(value: float | None, form: str) -> str:
     return "" if value is None else format(value + 0.0, form)  # adding 0.0 turns -0.0 into 0.0
 
 

@@ -27,7 +27,7 @@ def install_replay_timer(item: pytest.Item) -> None:
 
 def publish(benchmark: Any, row: Row) -> None:
     samples = row["samples"]
-    benchmark.group = benchmark.group or row["case"]
+    benchmark.group = benchmark.group or row.get("op", row["case"])
     benchmark.params = {
         key: row[key] for key in ("case", "precision", "mode", "backend", "device", "threads")
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -15,6 +16,8 @@ from halfproof.backends.plan import Plan
 from halfproof.case import Case
 from halfproof.choices import PRECISIONS
 from halfproof.errors import UsageError
+from halfproof.ops.activation import Activation
+from halfproof.ops.check import Op, named_apart
 from halfproof.variant import Variant
 
 Choice = TypeVar("Choice")
@@ -23,7 +26,7 @@ DEFAULT_BACKENDS = ("native", "onednn")
 
 
 def parametrize(
-    *cases: Case,
+    *cases: Case | Op,
     precisions: Iterable[str] | None = None,
     backends: Iterable[str] | None = None,
     modes: Iterable[str] | None = None,
@@ -34,10 +37,10 @@ def parametrize(
     """Runs a test's `trial` for each case, precision, backend, mode, device and thread count.
 
     The defaults are every precision, native and onednn, autocast, and every device present.
-    With a plan, they are the plan's precision and mode.
+    With a plan, they are the plan's precision and mode. An operator has only the native backend.
     """
-    if not cases or not all(isinstance(case, Case) for case in cases):
-        raise UsageError("hp.parametrize takes one or more hp.Case objects.")
+    if not cases or not all(isinstance(case, Case | Op) for case in cases):
+        raise UsageError("hp.parametrize takes one or more hp.Case objects or operators.")
     present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     matrix = Matrix(
         cases,
@@ -53,7 +56,7 @@ def parametrize(
 
 @dataclass(frozen=True)
 class Matrix:
-    cases: Sequence[Case]
+    cases: Sequence[Case | Op]
     precisions: Sequence[str]
     backends: Sequence[str] | None
     modes: Sequence[str | None]
@@ -71,11 +74,28 @@ class Matrix:
             variant = Variant.of(*choice, plan=self.plan)
             if variant.device_type in BACKENDS[variant.backend].devices or len(backends) == 1:
                 variants.setdefault(_identifier(variant), variant)
-        for case, (identifier, variant) in product(self.cases, variants.items()):
-            marks = [
-                getattr(pytest.mark, name) for name in (variant.precision, variant.device_type)
-            ]
-            yield pytest.param((case, variant), id=f"{case.name}-{identifier}", marks=marks)
+        cases = [case for case in self.cases if isinstance(case, Case)]
+        for case, (identifier, variant) in product(cases, variants.items()):
+            yield _parameter(case, variant, identifier)
+
+        ops = named_apart([op for op in self.cases if not isinstance(op, Case)])
+        native = dict.fromkeys(
+            (v.precision, v.device, v.threads) for v in variants.values() if v.backend == "native"
+        )
+        for op, (precision, device, threads) in product(ops, native):
+            if precision != "fp32" or not isinstance(op, Activation):
+                identifier = f"{precision}-{device}" + (f"-{threads}t" if threads else "")
+                yield _parameter(op, Variant(precision, device=device, threads=threads), identifier)
+
+
+def _parameter(subject: Case | Op, variant: Variant, identifier: str) -> Any:
+    marks = [getattr(pytest.mark, name) for name in (variant.precision, variant.device_type)]
+    name = (
+        subject.name
+        if isinstance(subject, Case)
+        else re.sub(r"[ ()#]+", "-", subject.name).rstrip("-")
+    )
+    return pytest.param((subject, variant), id=f"{name}-{identifier}", marks=marks)
 
 
 def _identifier(variant: Variant) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import pytest
@@ -12,6 +13,8 @@ from halfproof.report.document import Document, Row, new_document, to_json, writ
 # Names in a test's user_properties.
 ROW_PROPERTY = "halfproof_row"
 TRIAL_PROPERTY = "halfproof_trial"  # its precision and device, as "bf16 cpu"
+
+_SECONDS_BETWEEN_SAVES = 5
 
 
 class Run:
@@ -26,6 +29,7 @@ class Run:
         self._collection_errors: list[str] = []
         self._unjudged: list[tuple[list[str], str]] = []  # (precision and device, what happened)
         self._document: Document | None = None
+        self._saved_at = 0.0
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -48,7 +52,10 @@ class Run:
         if gaps or (report.skipped and not rows):
             what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
             self._unjudged.append((str(trial).split(), what))
-        if rows:
+        # Writing everything again after each of hundreds of quick operator tests would dominate.
+        if any(row["kind"] != "op" or row["verdict"] in red for row in rows) or (
+            rows and monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        ):
             self._save(complete=False)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -99,7 +106,7 @@ class Run:
         )
         write_whole(self._folder / "results.json", to_json(document))
         write_whole(self._folder / "report.md", markdown(document))
-        self._document = document
+        self._document, self._saved_at = document, monotonic()
 
     def _unmet_requirements(self) -> list[str]:
         judged = {

@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pytest
@@ -13,7 +14,10 @@ from halfproof.checks.accuracy import run_accuracy
 from halfproof.checks.reproduce import AnyResult, with_reproduction
 from halfproof.checks.speed import DEFAULT_BUDGET, run_speed
 from halfproof.judge.limits import Limit
-from halfproof.judge.verdicts import Verdict
+from halfproof.judge.verdicts import Cause, Verdict
+from halfproof.ops.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS
+from halfproof.ops.check import Op, check_op
+from halfproof.ops.result import OpResult
 from halfproof.results import AccuracyResult, SpeedResult
 from halfproof.testing.benchmarks import publish
 from halfproof.testing.run import ROW_PROPERTY
@@ -38,7 +42,7 @@ class Trial:
         __tracebackhide__ = True
         max_drop = self._item.config.getoption("halfproof_max_drop") or max_drop
         result = run_accuracy(self.case, self._with(plan), max_drop)
-        return self._settle(with_reproduction(result, self.case, max_drop=max_drop))
+        return _settle(with_reproduction(result, self.case, max_drop=max_drop), self._item)
 
     def assert_speedup(
         self,
@@ -57,24 +61,69 @@ class Trial:
         result = with_reproduction(result, self.case, min_speedup=min_speedup, budget=budget)
         if result.samples or not timed:
             publish(benchmark, result.to_dict())
-        return self._settle(result)
+        return _settle(result, self._item)
 
     def _with(self, plan: Plan | None) -> Variant:
         if plan is None:
             return self._variant
         return Variant.of(self.precision, None, self.backend, self.device, self.threads, plan)
 
-    def _settle(self, result: AnyResult) -> AnyResult:
+
+class OpTrial:
+    """One operator at one precision. Its assertions work as a `Trial`'s do."""
+
+    def __init__(self, op: Op, variant: Variant, item: pytest.Item) -> None:
+        self.op, self.precision = op, variant.precision
+        self.backend, self.device, self.threads = variant.backend, variant.device, variant.threads
+        self._item = item
+        self._check = partial(
+            check_op, op, self.precision, device=self.device, threads=self.threads
+        )
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.op.name} at {self.precision}>"
+
+    def assert_accuracy(
+        self, *, budget: float = DEFAULT_SECONDS, memory: float = DEFAULT_GIGABYTES
+    ) -> OpResult:
         __tracebackhide__ = True
-        if not (result.reproduce or "").startswith("halfproof "):
-            result = replace(result, reproduce=shlex.join(["pytest", self._item.nodeid]))
-        # Properties travel with the test's report, so rows also arrive from xdist's workers.
-        self._item.user_properties.append((ROW_PROPERTY, json.dumps(result.to_dict())))
-        if result.verdict == Verdict.SKIPPED:
-            pytest.skip(f"{result.cause}: {result.reason}")
-        allowed = self._item.config.getoption("halfproof_allow_inconclusive")
-        if result.verdict == Verdict.INCONCLUSIVE and allowed:
-            pytest.xfail(str(result))
-        if result.verdict != Verdict.PASS:
-            pytest.fail(str(result), pytrace=False)
-        return result
+        return _settle(self._check(budget=budget, memory=memory), self._item)
+
+    def assert_speedup(
+        self,
+        benchmark: Any,
+        min_speedup: float | None = None,
+        *,
+        budget: float = DEFAULT_SECONDS,
+        memory: float = DEFAULT_GIGABYTES,
+    ) -> OpResult:
+        """Asserts that it is right, then times it. With no `min_speedup`, that is not judged."""
+        __tracebackhide__ = True
+        if benchmark.enabled:
+            result = self._check(timed=True, min_speedup=min_speedup, budget=budget, memory=memory)
+        else:
+            result = replace(self._check(budget=budget, memory=memory), mode="speed")
+            if result.verdict == Verdict.PASS:
+                reason = f"{result.reason} Timing is off."
+                result = replace(
+                    result, verdict=Verdict.SKIPPED, cause=Cause.NOT_TIMED, reason=reason
+                )
+        if result.samples or not benchmark.enabled:
+            publish(benchmark, result.to_dict())
+        return _settle(result, self._item)
+
+
+def _settle(result: AnyResult, item: pytest.Item) -> AnyResult:
+    __tracebackhide__ = True
+    if not (result.reproduce or "").startswith("halfproof "):
+        result = replace(result, reproduce=shlex.join(["pytest", item.nodeid]))
+    # Properties travel with the test's report, so rows also arrive from xdist's workers.
+    item.user_properties.append((ROW_PROPERTY, json.dumps(result.to_dict())))
+    if result.verdict == Verdict.SKIPPED:
+        pytest.skip(f"{result.cause}: {result.reason}")
+    allowed = item.config.getoption("halfproof_allow_inconclusive")
+    if result.verdict == Verdict.INCONCLUSIVE and allowed:
+        pytest.xfail(str(result))
+    if result.verdict != Verdict.PASS:
+        pytest.fail(str(result), pytrace=False)
+    return result

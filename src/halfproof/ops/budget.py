@@ -1,0 +1,81 @@
+"""What one case may spend, and whether it would fit before anything of its size is allocated."""
+
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import torch
+
+from halfproof.judge.limits import require_positive
+from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.ops.convolution import ConvolutionRun
+from halfproof.ops.gemm import GemmRun
+from halfproof.ops.peak import peak
+from halfproof.ops.racing import stopwatch
+from halfproof.ops.shapes import Gemm, Product
+from halfproof.tensors import DTYPES
+
+DEFAULT_SECONDS, DEFAULT_GIGABYTES = 20.0, 2.0
+_FIRST_REHEARSAL, _LARGE_REHEARSAL, _GROWTH = 1e8, 1e9, 8  # in flops
+
+Run = GemmRun | ConvolutionRun
+
+
+def allocate(op: Product, precision: str, device: torch.device) -> Run:
+    if isinstance(op, Gemm):
+        return GemmRun(op, DTYPES[precision], device)
+    return ConvolutionRun(op, DTYPES[precision], device)
+
+
+def gigabytes_needed(op: Product, precision: str) -> float:
+    if isinstance(op, Gemm):
+        return GemmRun.bytes_needed(op, DTYPES[precision]) / 1e9
+    return ConvolutionRun.bytes_needed(op, DTYPES[precision]) / 1e9
+
+
+@dataclass
+class Budget:
+    """Its clock starts when it is made."""
+
+    seconds: float = DEFAULT_SECONDS
+    gigabytes: float = DEFAULT_GIGABYTES
+    _start: float = field(init=False, default_factory=perf_counter)
+
+    def __post_init__(self) -> None:
+        require_positive("budget", self.seconds)
+        require_positive("memory", self.gigabytes)
+
+    @property
+    def left(self) -> float:
+        return self.seconds - (perf_counter() - self._start)
+
+    def refusal(
+        self, op: Product, precision: str, device: torch.device, runs: int = 1, extra_bytes: int = 0
+    ) -> Ruling | None:
+        gigabytes, each = gigabytes_needed(op, precision) + extra_bytes / 1e9, self.seconds / runs
+        if gigabytes > self.gigabytes:
+            reason = f"it needs about {gigabytes:.3g} GB; the budget is {self.gigabytes:g} GB."
+        elif (seconds := runs * estimate_seconds(op, precision, device, each)) > self.seconds:
+            reason = f"it would take about {seconds:,.1f} s; the budget is {self.seconds:g} s."
+        else:
+            return None
+        return Ruling(Cause.OVER_BUDGET, reason)
+
+
+def estimate_seconds(op: Product, precision: str, device: torch.device, limit: float) -> float:
+    """Scales up the time of a smaller batch, since a kernel may run 100 times under the peak.
+
+    Small batches are inefficient, so while the estimate is over the limit it tries larger ones.
+    """
+    rehearsal = op.cut_to(_FIRST_REHEARSAL)
+    while True:
+        if rehearsal.flops > _LARGE_REHEARSAL:
+            at_best = op.flops / peak(precision, device).rate
+            if at_best > limit or rehearsal is op:
+                return at_best
+        elif rehearsal is op:
+            return 0.0
+        seconds = stopwatch(allocate(rehearsal, precision, device), device).warm_up()
+        estimate = seconds * op.flops / rehearsal.flops
+        rehearsal = op.cut_to(rehearsal.flops * _GROWTH)
+        if estimate <= limit or seconds * _GROWTH > limit / 20 or rehearsal is op:
+            return estimate

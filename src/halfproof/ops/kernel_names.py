@@ -1,0 +1,38 @@
+"""Finds out which kernels a call ran."""
+
+import os
+import tempfile
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+_PRODUCTS = ("convolution", "matmul", "inner_product")
+
+
+def run_and_name(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, str]:
+    """The name is empty if neither oneDNN nor a GPU did the work."""
+    if device.type == "cuda":
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            result = call()
+            torch.cuda.synchronize(device)
+        kernels = [e for e in profiler.events() or () if e.device_type.name == "CUDA"]
+        return result, max(kernels, key=lambda e: e.device_time_total).name if kernels else ""
+    if not torch.backends.mkldnn.is_available():
+        return call(), ""
+
+    # oneDNN says what it ran only on the process's standard output.
+    with tempfile.TemporaryFile("w+") as log:
+        standard_output = os.dup(1)
+        try:
+            os.dup2(log.fileno(), 1)
+            with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+                result = call()
+        finally:
+            os.dup2(standard_output, 1)
+            os.close(standard_output)
+        log.seek(0)
+        records = [line.partition(",exec,cpu,")[2].split(",") for line in log]
+    names = dict.fromkeys(f"oneDNN {fields[1]}" for fields in records if fields[0] in _PRODUCTS)
+    return result, ", ".join(names)

@@ -1,0 +1,59 @@
+"""Seeded operands, and the part of a large result that is checked."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+# Drawing random numbers would take longer than the operator, so a large tensor repeats this many.
+# It is prime, so that no two rows of a real shape repeat each other.
+_PERIOD = 262_147
+_REFERENCE_MULTIPLY_ADDS = 10**8
+_REFERENCE_ELEMENTS = 4 * 10**6
+
+
+def filled(
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    seed: int,
+    values: Sequence[float] = (-1.0, 1.0),
+) -> Tensor:
+    count, (low, high) = math.prod(shape), values
+    generator = torch.Generator().manual_seed(seed)
+    unit = torch.rand(min(count, _PERIOD), generator=generator, dtype=torch.float32, device="cpu")
+    period = (low + (high - low) * unit).to(device, dtype)
+    flat = torch.empty(count, dtype=dtype, device=device)
+    whole = count - count % len(period)
+    flat[:whole].view(-1, len(period)).copy_(period)
+    flat[whole:] = period[: count - whole]
+    return flat.view(*shape)
+
+
+def sample_sizes(sizes: dict[str, int], cost: Callable[..., tuple[int, int]]) -> dict[str, int]:
+    """Halves the largest of the sizes until the float64 reference is cheap, leaving at least 2.
+
+    `cost` takes them as keywords, and gives the reference's multiply-adds and elements.
+    """
+    sizes = dict(sizes)
+    while sizes[largest := max(sizes, key=sizes.__getitem__)] > 2:
+        multiply_adds, elements = cost(**sizes)
+        if multiply_adds <= _REFERENCE_MULTIPLY_ADDS and elements <= _REFERENCE_ELEMENTS:
+            break
+        sizes[largest] = (sizes[largest] + 1) // 2
+    return sizes
+
+
+def spread(size: int, count: int) -> Tensor:
+    """Seeded places along an axis. They include both ends, where kernels handle remainders."""
+    if count >= size:
+        return torch.arange(size)
+    inner = torch.randperm(size - 2, generator=torch.Generator().manual_seed(size))[: count - 2]
+    return torch.cat([torch.tensor([0]), inner.sort().values + 1, torch.tensor([size - 1])])
+
+
+def take(tensor: Tensor, *places: Tensor | None) -> Tensor:
+    """In float64, each combination of these places on the leading axes. None is a whole axis."""
+    axes = [torch.arange(tensor.shape[i]) if p is None else p for i, p in enumerate(places)]
+    return tensor[torch.meshgrid(*axes, indexing="ij")].cpu().double()

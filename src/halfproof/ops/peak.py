@@ -1,0 +1,72 @@
+"""The fastest that this machine is seen to multiply and to move memory."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from statistics import median
+
+import torch
+
+from halfproof.measure import machine
+from halfproof.measure.timing import time_alone
+from halfproof.ops.gemm import GemmRun
+from halfproof.ops.operands import filled
+from halfproof.ops.racing import Call, stopwatch
+from halfproof.ops.shapes import Gemm, Product
+from halfproof.ops.ways import WAYS
+from halfproof.tensors import DTYPES
+
+# Sizes that suit the libraries: long sums, whole tiles, and an output that stays in the cache.
+_SIZES = {
+    "cpu": [(1024, 1024, 1024), (768, 768, 2048)],
+    "cuda": [(8192, 8192, 8192)],
+    "emulated": [(192, 192, 192)],
+}
+_COPY_BYTES = 128 * 2**20  # more than any last-level cache that one process gets
+_ROUNDS, _SECONDS = 5, 0.5
+
+
+@dataclass(frozen=True)
+class Peak:
+    """`call` is the product that reached it, for racing against."""
+
+    call: Call
+    flops: int
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.flops / self.seconds
+
+
+def peak(precision: str, device: torch.device) -> Peak:
+    return _peak(precision, device, torch.get_num_threads())
+
+
+def bound(op: Product, precision: str, device: torch.device) -> str:
+    """The roofline: whether moving each operand once, or the arithmetic, takes longer."""
+    moving = op.elements * DTYPES[precision].itemsize / _bandwidth(device, torch.get_num_threads())
+    return "memory" if moving > op.flops / peak(precision, device).rate else "arithmetic"
+
+
+@cache
+def _peak(precision: str, device: torch.device, threads: int) -> Peak:
+    found = []
+    for m, n, k in _SIZES[device.type if machine.is_native(precision, device) else "emulated"]:
+        run = GemmRun(Gemm(m=m, n=n, k=k, transpose="TN"), DTYPES[precision], device)
+        for name in sorted(WAYS[device.type].keys() & {"blas", "onednn-packed", "cublaslt"}):
+            with suppress(RuntimeError):  # this way lacks the precision
+                call = partial(WAYS[device.type][name](run.weight[0], None, n), run.x[0])
+                call()
+                found.append(Peak(call, run.op.flops, _seconds(call, device)))
+    return max(found, key=lambda each: each.rate)
+
+
+@cache
+def _bandwidth(device: torch.device, threads: int) -> float:
+    source = filled([_COPY_BYTES // 4], torch.float32, device, seed=0)
+    return 2 * _COPY_BYTES / _seconds(partial(torch.empty_like(source).copy_, source), device)
+
+
+def _seconds(call: Call, device: torch.device) -> float:
+    return median(time_alone(stopwatch(call, device), _ROUNDS, _SECONDS))

@@ -1,0 +1,112 @@
+"""Times an operator that has been shown to be right."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from halfproof.judge.speed import Pair, Speedup, judge_speed
+from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.measure import machine
+from halfproof.measure.timing import time_alone
+from halfproof.ops.activation import Activation
+from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_needed
+from halfproof.ops.operands import filled
+from halfproof.ops.peak import bound, peak
+from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
+from halfproof.ops.shapes import Convolution, Product
+from halfproof.tensors import DTYPES
+from halfproof.variant import Variant
+
+Judged = tuple[Ruling, dict[str, Any]]  # with the result's fields that hold the evidence
+
+_ACTIVATION_SHAPE = (56 * 32, 4096)  # 56 sequences of 32 tokens, inside BERT-large's feed-forward
+_ACTIVATION_VALUES = (-4.0, 4.0)
+
+
+def time_activation(
+    op: Activation, variant: Variant, budget: Budget, min_speedup: float | None
+) -> Judged:
+    device = torch.device(variant.device)
+    fp32, low = (
+        partial(op.function, filled(_ACTIVATION_SHAPE, dtype, device, 0, _ACTIVATION_VALUES))
+        for dtype in (torch.float32, DTYPES[variant.precision])
+    )
+    return _beside_fp32(race(fp32, low, device, budget.left), min_speedup)
+
+
+def time_product(
+    run: Run, first: float, variant: Variant, budget: Budget, min_speedup: float | None
+) -> Judged:
+    """`first` is how long the checked call took. It stands if there is no time for another."""
+    op, precision, device = run.op, variant.precision, run.device
+    if not machine.is_native(precision, device):
+        reason = f"this {device.type} only emulates {precision}, so it is not timed."
+        return Ruling(Cause.NO_HARDWARE, reason), {}
+
+    is_convolution = isinstance(op, Convolution)
+    seconds = budget.left * (0.6 if is_convolution else 1)  # the rest is for the other layout
+    if precision != "fp32" and (pairs := _race(op, "fp32", run, first, variant, budget, seconds)):
+        ruling, evidence = _beside_fp32(pairs, min_speedup)
+        del pairs  # and with them FP32's operands
+    else:
+        ruling = _unraced(precision, min_speedup)
+        watch, spare = stopwatch(run, device), seconds - 3 * first
+        evidence = {"samples": tuple(time_alone(watch, ROUNDS, spare) if spare > 0 else [first])}
+    if isinstance(op, Convolution):
+        evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
+
+    rate, best = op.flops / median(evidence["samples"]), peak(precision, device).rate
+    evidence |= {"gflops": rate / 1e9, "peak_gflops": best / 1e9, "efficiency": rate / best}
+    evidence["bound"] = bound(op, precision, device)
+    reason = f"it runs at {rate / 1e9:,.1f} GFLOP/s, {rate / best:.0%} of the peak; {ruling.reason}"
+    return replace(ruling, reason=reason), evidence
+
+
+def _race(
+    rival: Product,
+    precision: str,
+    run: Run,
+    first: float,
+    variant: Variant,
+    budget: Budget,
+    seconds: float,
+) -> Iterator[Pair] | None:
+    """The rival against `run`, or None if the two do not fit the budget together."""
+    together = gigabytes_needed(rival, precision) + gigabytes_needed(run.op, variant.precision)
+    if together > budget.gigabytes or 3 * first > seconds:
+        return None
+    pair = first + estimate_seconds(rival, precision, run.device, seconds / 3 - first)
+    if 3 * pair > seconds:  # warming up takes up to two pairs
+        return None
+    return race(allocate(rival, precision, run.device), run, run.device, seconds - 3 * pair)
+
+
+def _beside_fp32(pairs: Iterator[Pair], min_speedup: float | None) -> Judged:
+    if min_speedup is None:
+        speedup, drawn = unjudged(pairs)
+        ruling = Ruling(None, f"the speed-up over FP32 is {speedup.value:.2f}x, not judged.")
+    else:
+        ruling, speedup, drawn = judge_speed(pairs, min_speedup)
+    baseline, samples = zip(*drawn, strict=True)
+    return ruling, {"speedup": speedup, "samples": samples, "baseline_samples": baseline}
+
+
+def _unraced(precision: str, min_speedup: float | None) -> Ruling:
+    if precision == "fp32":
+        return Ruling(None, "it is the baseline.")
+    cause = None if min_speedup is None else Cause.NOISY
+    return Ruling(cause, "FP32 does not fit the budget beside it. Give more time or memory.")
+
+
+def _nhwc_speedup(
+    op: Convolution, run: Run, first: float, variant: Variant, budget: Budget
+) -> Speedup | None:
+    other = replace(op, layout="NCHW" if op.layout == "NHWC" else "NHWC")
+    pairs = _race(other, variant.precision, run, first, variant, budget, budget.left)
+    if pairs is None:
+        return None
+    return unjudged(pairs if op.layout == "NHWC" else ((own, rival) for rival, own in pairs))[0]
