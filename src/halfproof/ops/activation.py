@@ -180,12 +180,14 @@ class _Pass:
         return ", ".join([*(f"{k} -> {result(v)}" for k, v in inputs.items()), subnormals])
 
     def _describe(self, inputs: Tensor) -> str:
-        x, error = self.x[inputs], float(self.error[inputs].max())
+        x, errors = self.x[inputs], self.error[inputs]
         sides = [side for side in (x[x < 0], x[x >= 0]) if len(side)]
         ranges = [
             " to ".join(dict.fromkeys(f"{end:.4g}" for end in side.aminmax())) for side in sides
         ]
         where = " and ".join(ranges + ["NaN"] * bool(x.isnan().any()))
-        size = f"off by up to {error:.2g}" if math.isfinite(error) else "not finite"
-        size = "not NaN" if self.exact[inputs].isnan().all() else size
+        finite, undefined = errors[errors.isfinite()], self.exact[inputs].isnan()
+        sizes = [f"off by up to {finite.max():.2g}"] if len(finite) else []
+        sizes += ["not finite"] * bool((errors.isinf() & ~undefined).any())
+        size = " or ".join(sizes + ["not NaN"] * bool(undefined.any()))
         return f"{self.direction} is {size} on {len(x):,} of the inputs, x = {where}"

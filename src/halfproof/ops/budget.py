@@ -1,6 +1,6 @@
 """What one case may spend, and whether it would fit before anything of its size is allocated."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 
 import torch
@@ -38,11 +38,11 @@ class Budget:
 
     seconds: float = DEFAULT_SECONDS
     gigabytes: float = DEFAULT_GIGABYTES
-    _start: float = field(init=False, default_factory=perf_counter)
 
     def __post_init__(self) -> None:
         require_positive("budget", self.seconds)
         require_positive("memory", self.gigabytes)
+        self._start = perf_counter()
 
     @property
     def left(self) -> float:
