@@ -55,6 +55,8 @@ class Batch:
 
     def take(self, rows: Sequence[int]) -> "Batch":
         """Those examples alone, if the first dimension is the batch. The caller checks that."""
+        if any(tensor.layout != torch.strided for tensor in tensors_in(self.inputs)):
+            return self
         size, index = self.size, list(rows)
 
         def select(tensor: Tensor) -> Tensor:

@@ -1,10 +1,10 @@
 """A model, its data and its task."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from halfproof.batch import Batch
@@ -50,18 +50,13 @@ class Case:
         """The caller's model itself. Copy it before changing or running it."""
         model = self.model
         if not isinstance(model, nn.Module) and callable(model):
-            model = model()
+            with self._as_usage_error("building the model"):
+                model = model()
         if not isinstance(model, nn.Module):
             raise UsageError(
                 f"{self.name}: model must be an nn.Module or a function that returns one, "
                 f"not a {type(model).__name__}."
             )
-        for name, parameter in model.named_parameters():
-            if parameter.is_floating_point() and parameter.dtype != torch.float32:
-                raise UsageError(
-                    f"{self.name}: the baseline must be FP32, but {name} is {parameter.dtype}. "
-                    "Load the model in FP32; halfproof makes the low-precision copy."
-                )
         return model
 
     def text_of(self, example: int) -> str | None:
@@ -71,6 +66,21 @@ class Case:
         return text if len(text) <= 160 else text[:157] + "..."
 
     def batches(self) -> Iterator[Batch]:
+        with self._as_usage_error("reading the data"):
+            yield from self._batches()
+
+    @contextmanager
+    def _as_usage_error(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"{self.name}: {doing} raised {type(error).__name__}: {error}"
+            ) from error
+
+    def _batches(self) -> Iterator[Batch]:
         data = self.data() if callable(self.data) else self.data
         try:
             items = iter(data)

@@ -187,6 +187,18 @@ def test_randomness_that_only_a_late_batch_reaches_is_still_nondeterministic():
     assert (result.cause, "batch 10" in result.reason) == ("nondeterministic", True)
 
 
+@pytest.mark.parametrize("offset", [0, 2000])
+@pytest.mark.parametrize("barred", [-1e4, -1e9, -torch.inf])
+def test_large_scores_do_not_hide_randomness(offset, barred):
+    model = Reader(wrap=lambda s: F.pad(F.dropout(s) + offset, (0, 1), value=barred))
+    assert hp.check_accuracy(case_of(model), "bf16").cause == "nondeterministic"
+
+
+def test_rounding_that_varies_between_runs_is_not_randomness():
+    model = Reader(wrap=lambda s: s + 0.1 + 1e-6 * torch.rand_like(s))
+    assert_perfect(hp.check_accuracy(case_of(model), "bf16"))
+
+
 def test_nan_in_fp32_too_is_never_a_pass():
     result = hp.check_accuracy(case_of(Reader(lambda x: x / (len(x) - 3))), "bf16")
     assert result.cause == "nonfinite"
@@ -230,10 +242,12 @@ def test_an_iterator_works_once_and_is_never_judged_on_its_remains():
         (case_of(data=[(VECTORS, VECTORS)]), r"call for label ids of shape \[1003\]"),
         (case_of(data=[(VECTORS, LABELS + 1)]), "target 4 is not a label id from 0 to 3"),
         (case_of(data=[(VECTORS, LABELS * 0 - 100)]), "they are all -100"),
-        (case_of(Reader().half()), "the baseline must be FP32, but weight is torch.float16"),
+        (case_of(Reader().half()), "must be FP32, but weight is torch.float16"),
         (case_of(Reader(lambda x: (x.half() @ x.half().T @ x.half()).float())), "true FP32"),
         (case_of(Reader(wrap=lambda s: s[:, :1])), "For a single logit"),
         (case_of(Reader(wrap=lambda s: {"a": s, "b": s})), "Name the scores 'logits'"),
+        (case_of(lambda: {}["weights"]), "building the model raised KeyError"),
+        (case_of(data=lambda: (1 / 0 for _ in "x")), "reading the data raised ZeroDivisionError"),
         (case_of(lambda: "model"), "must be an nn.Module"),
     ],
 )

@@ -140,6 +140,59 @@ def test_a_batch_that_cannot_be_cut_up_is_searched_whole():
     assert hp.diagnose(case_of(model), "bf16", mode="cast").plan.keep_fp32 == ["fault"]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_ordinary_flips_add_nothing_to_the_plan_for_one_broken_class(seed):
+    class Gate(nn.Module):
+        def forward(self, x):
+            return torch.where(x[:, -1:] > 5, x + 4096 - 4096, x)
+
+    class Rare(nn.ModuleDict):
+        def forward(self, x):
+            x = self["gate"](x)
+            return torch.cat([self["body"](x), (x[:, -1:] - 5) * 20], 1)
+
+    torch.manual_seed(seed)
+    model = Rare({"gate": Gate(), "body": nn.Sequential(Block(), Block(), nn.Linear(WIDTH, 6))})
+    inputs = torch.randn(24, 250, WIDTH)
+    inputs[:, :2, -1] = torch.tensor([10.0, 20.0])
+    case = hp.Case("rare", model, [(x, model(x).argmax(1)) for x in inputs], hp.Classification())
+    assert hp.diagnose(case, "bf16", mode="cast", max_drop=0.03).plan.keep_fp32 == ["gate"]
+
+
+def test_a_second_head_is_not_kept_for_running_after_the_first():
+    class TwoHeads(nn.ModuleDict):
+        def forward(self, x):
+            features = self["net"].features(x)
+            return self["net"].head(features), self["value"](features)
+
+    specimen = SPECIMENS["shared_bias"]
+    model = TwoHeads({"net": specimen.build(), "value": nn.Linear(WIDTH, 1)})
+    diagnosis = hp.diagnose(hp.Case("two", model, specimen.batches(), hp.Classification()), "bf16")
+    assert diagnosis.plan == hp.Plan("bf16", "autocast", ["net.head"], ["net.head"])
+
+
+def test_a_tensor_that_a_cast_skips_is_named():
+    class Offset(nn.Module):
+        def forward(self, x):
+            return x + self.table
+
+    model = named(first=Block(), offset=Offset(), last=Block())
+    model.offset.table = torch.randn(WIDTH)
+    diagnosis = hp.diagnose(case_of(model), "fp16", mode="cast")
+    assert "A cast skips offset.table: try register_buffer" in diagnosis.culprits[0].evidence
+
+
+def test_nan_in_fp32_is_not_searched():
+    diagnosis = hp.diagnose(case_of(named(a=Block()), [torch.full((3, WIDTH), torch.nan)]), "bf16")
+    assert (diagnosis.experiments, "FP32 itself gives NaN" in diagnosis.summary) == (0, True)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_scripted_model_is_refused():
+    with pytest.raises(hp.UsageError, match="Pass the eager model"):
+        hp.diagnose(case_of(torch.jit.trace(Block(), torch.ones(1, WIDTH))), "bf16")
+
+
 def test_a_given_plan_is_extended():
     batches = [torch.randn(50, WIDTH)]
     batches[0][3] = 0

@@ -72,6 +72,57 @@ def test_the_applied_model_survives_copying_pickling_and_compiling(mode):
         assert torch.equal(twin(x), mixed(x))
 
 
+@both_modes
+def test_the_applied_model_can_be_exported(mode):
+    mixed = hp.Plan("bf16", mode, ["1.up"]).apply(nn.Sequential(Block(), Block()))
+    x = torch.randn(3, WIDTH)
+    assert torch.equal(torch.export.export(mixed, (x,)).module()(x), mixed(x))
+
+
+@pytest.mark.parametrize("kept", ["push", "take"])
+def test_a_kept_module_changes_its_callers_list_and_dict(kept):
+    class Push(nn.Module):
+        def forward(self, x, stack, notes):
+            stack.append(x * 2)
+            notes["last"] = notes.pop("first") + 1
+
+    class Pop(nn.Module):
+        def forward(self, stack):
+            return stack.pop()
+
+    class Skips(nn.ModuleDict):
+        def forward(self, x):
+            stack, notes = [x], {"first": x}
+            self["push"](x, stack, notes=notes)
+            return self["take"](stack), stack, notes
+
+    x = torch.ones(1, dtype=torch.float16)
+    plan = hp.Plan("fp16", "cast", [kept])
+    found = plan.apply(Skips({"push": Push(), "take": Pop()}))(x.float())
+    torch.testing.assert_close(found, (x * 2, [x], {"last": x + 1}))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("norm", [None, nn.LayerNorm(16)])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"backend": "onednn"},
+        {"plan": hp.Plan("bf16", "cast", ["layers.0.self_attn"])},
+        {"plan": hp.Plan("bf16", "autocast", ["layers.1"])},
+    ],
+)
+def test_pytorchs_encoder_with_a_padding_mask_keeps_its_outputs(norm, how):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, batch_first=True), 2, norm)
+    padding = torch.arange(6) >= torch.tensor([[3], [6], [1]])
+    data = [({"src": torch.randn(3, 6, 16), "src_key_padding_mask": padding}, None)]
+    case = hp.Case("encoder", encoder, data, hp.Outputs())
+    assert hp.check_accuracy(case, "bf16", **how).verdict == "pass"
+    stock = hp.diagnose(case, "bf16")
+    assert stock.result or "enable_nested_tensor=False" in stock.summary
+
+
 def test_optimize_and_check_speed_take_a_plan(monkeypatch):
     model, x = nn.Sequential(Block()), torch.randn(3, WIDTH)
     fast = hp.optimize(model, "bf16", hp.Plan("bf16", "cast", ["0"], ["0"]))

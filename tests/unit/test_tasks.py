@@ -19,7 +19,7 @@ class Scripted(nn.Linear):
         super().__init__(1, 1)
         self.outputs = fp32, low
 
-    def forward(self, x):
+    def forward(self, x, labels=None):
         return self.outputs[super().forward(torch.ones(1, 1)).dtype != torch.float32]
 
 
@@ -71,6 +71,23 @@ def test_outputs_judges_the_worst_example_of_the_worst_tensor(error, verdict):
     assert result.metrics["relative_error"].value == pytest.approx(error, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda y: y.transpose(0, 1),
+        lambda y: y.flatten(0, 1),
+        lambda y: F.pad(y, (0, 1), value=-1e4),
+        lambda y: F.pad(y, (0, 1), value=torch.finfo(torch.bfloat16).min),
+    ],
+)
+def test_outputs_finds_one_bad_example_in_any_layout_and_beside_a_mask(layout):
+    fp32, low = torch.ones(256, 3, 5), torch.ones(256, 3, 5)
+    low[77] = 1.25
+    result = judged(hp.Outputs(), layout(fp32), layout(low).bfloat16(), inputs=fp32)
+    assert result.metrics["relative_error"].value == pytest.approx(0.25)
+    assert [example.index for example in result.changed_examples] == [77]
+
+
 def test_an_infinite_error_is_null_in_strict_json():
     row = judged(hp.Outputs(), torch.zeros(2, 3), torch.ones(2, 3)).to_dict()
     assert (
@@ -95,6 +112,25 @@ def test_perplexity_is_the_same_for_shifted_and_unshifted_targets(text):
         score = result.metrics["perplexity"]
         assert (result.verdict, score.fp32) == ("pass", pytest.approx(expected))
         assert score.lower < score.drop < score.upper
+
+
+def test_labels_among_the_inputs_are_not_taken_for_the_text(text):
+    ids, logits = text
+    targets = ids.roll(-1, 1)
+    plain = judged(hp.LanguageModel(), logits, logits, targets, ids)
+    given = judged(hp.LanguageModel(), logits, logits, targets, {"x": ids, "labels": targets})
+    assert given.metrics == plain.metrics
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "cause"),
+    [(18, math.nan, "nonfinite"), (3, -math.inf, "nonfinite"), (19, math.nan, None)],
+)
+def test_any_nonfinite_logit_at_a_real_position_counts(text, position, value, cause):
+    ids, logits = text
+    labels, low = ids.masked_fill(torch.arange(20) == 19, -100), logits.clone()
+    low[0, position, ids[0, 4] - 1] = value
+    assert judged(hp.LanguageModel(), logits, low, labels, ids).cause == cause
 
 
 def test_a_rise_in_perplexity_is_held_to_a_relative_limit(text):

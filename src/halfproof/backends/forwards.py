@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from halfproof.tensors import cast_floats, map_tensors, tensors_in
+
+Change = Callable[[Tensor], Tensor]
 
 _thread = threading.local()
 
@@ -42,6 +45,39 @@ class Forward:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    @property
+    def __code__(self) -> Any:
+        """torch.export reads this."""
+        return self.__wrapped__.__code__
+
+    def call_converted(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Change, convert_back: Change
+    ) -> Any:
+        """The module may change a list or dict that it is given, so keep the caller's in step."""
+        originals: list[tuple[Tensor, Tensor]] = []
+
+        def converted(tensor: Tensor) -> Tensor:
+            originals.append((convert(tensor), tensor))
+            return originals[-1][0]
+
+        def restored(tensor: Tensor) -> Tensor:
+            found = [original for given, original in originals if given is tensor]
+            return found[0] if found else convert_back(tensor)
+
+        new_args, new_kwargs = map_tensors(converted, (args, kwargs))
+        outputs = self.__wrapped__(*new_args, **new_kwargs)
+        for own, given in zip(
+            (*args, *kwargs.values()), (*new_args, *new_kwargs.values()), strict=True
+        ):
+            if type(own) is list:
+                own[:] = map_tensors(restored, given)
+            elif type(own) is dict:
+                latest = dict(map_tensors(restored, given))
+                for key in own.keys() - latest.keys():
+                    del own[key]
+                own.update(latest)
+        return outputs
+
     def device_type(self, inputs: Any) -> str:
         first = next(chain(self.module.parameters(), tensors_in(inputs)), None)
         return "cpu" if first is None else first.device.type
@@ -55,8 +91,8 @@ class Autocast(Forward):
 
 class CastInputs(Forward):
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = cast_floats((args, kwargs), self.dtype)
-        return self.__wrapped__(*args, **kwargs)
+        lower = partial(cast_floats, dtype=self.dtype)
+        return self.call_converted(args, kwargs, lower, lambda tensor: tensor)
 
 
 class WithoutGradients(Forward):
@@ -69,13 +105,15 @@ class KeptInFp32(Forward):
     """`dtype` is what its floating outputs become."""
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = map_tensors(_upcast, (args, kwargs))
         _thread.inside_kept_module = True
         try:
             with torch.autocast(self.device_type((args, kwargs)), enabled=False):
-                outputs = self.__wrapped__(*args, **kwargs)
+                outputs = self.call_converted(args, kwargs, _upcast, self._cast_back)
         finally:
             _thread.inside_kept_module = False
+        return self._cast_back(outputs)
+
+    def _cast_back(self, outputs: Any) -> Any:
         return outputs if self.dtype == torch.float32 else cast_floats(outputs, self.dtype)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from halfproof.backends.encoders import leave_fast_path
 from halfproof.backends.forwards import Autocast, CastInputs, KeptInFp32
 from halfproof.errors import UsageError
 from halfproof.tensors import DTYPES
@@ -17,6 +18,12 @@ from halfproof.tensors import DTYPES
 def inference_copy(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise UsageError(f"Expected an nn.Module, not a {type(model).__name__}.")
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise UsageError(
+                f"The model must be FP32, but {name} is {parameter.dtype}. Load it in FP32; "
+                "halfproof makes the low-precision copy."
+            )
     # Pruning and weight norm leave computed tensors on a module, which deepcopy refuses.
     computed: dict[int, Any] = {
         id(value): value.detach().clone()
@@ -55,12 +62,13 @@ class Lowering:
             dtype = torch.float32 if name in fp32_output else self.dtype
             output_dtypes.update(dict.fromkeys(self._named(name).modules(), dtype))
         undo = ExitStack()
+        for name, module in self._modules.items():
+            if any(kept.startswith(f"{name}." if name else "") for kept in names):
+                leave_fast_path(module, undo)
         for module, dtype in output_dtypes.items():
             undo.callback(_set_state, module, own_floats(module))
             _set_state(module, self._fp32_state[module])
             undo.callback(KeptInFp32.wrap(module, dtype).unwrap)
-            # A hook turns off nn.TransformerEncoderLayer's fast path, which skips its children.
-            undo.callback(module.register_forward_pre_hook(_do_nothing).remove)
         return undo
 
     def _named(self, name: str) -> nn.Module:
@@ -95,7 +103,3 @@ def _set_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
         setattr(module, name, tensor)
     if isinstance(module, nn.RNNBase):
         module.flatten_parameters()
-
-
-def _do_nothing(module: nn.Module, args: Any) -> None:
-    return None

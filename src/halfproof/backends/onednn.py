@@ -1,11 +1,13 @@
 """The tuned CPU path: a fused GRU and Viterbi, packed linear layers, and autocast for the rest."""
 
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from halfproof.backends.encoders import leave_fast_path
 from halfproof.backends.forwards import WithoutGradients
 from halfproof.backends.lowering import inference_copy
 from halfproof.backends.native import Prepared, lower
@@ -55,6 +57,7 @@ def prepare(model: nn.Module, variant: Variant) -> Prepared:
 def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
     """Gives the module its tuned class, or says why its stock operator will run."""
     kind = type(module)
+    leave_fast_path(module, ExitStack())
     if kind not in _TUNED:
         customised = isinstance(module, nn.GRU | CRF) and not isinstance(module, Tuned)
         return f"stock {kind.__name__} runs: subclasses are not fused" if customised else None

@@ -51,7 +51,10 @@ class Plan:
         return {"schema": SCHEMA, **asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        try:
+            Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write the plan {path}: {error}") from error
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -19,6 +19,8 @@ from halfproof.progress import progress_bar
 from halfproof.results import AccuracyResult, ChangedExample
 from halfproof.variant import Variant
 
+_TOKEN_SHARE = 0.05
+
 
 def check_accuracy(
     case: Case,
@@ -69,7 +71,7 @@ def accuracy_result(
 
     finding = judge_accuracy(evidence.tally, max_drop, case.reference)
     ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
-    cautions = _cautions(evidence)
+    cautions = _cautions(evidence, variant)
     for caution in cautions:
         warnings.warn(f"{case.name}: {caution}", stacklevel=1)
     return AccuracyResult(
@@ -110,13 +112,15 @@ def _nonfinite(evidence: Evidence) -> Ruling | None:
     return Ruling(Cause.NONFINITE, reason)
 
 
-def _cautions(evidence: Evidence) -> tuple[str, ...]:
+def _cautions(evidence: Evidence, variant: Variant) -> tuple[str, ...]:
     cautions = []
     if evidence.tally.no_better_than_chance():
         cautions.append(
             "FP32 is no better than chance, so a small drop says little. Check the weights, and "
             "that the targets use the model's label ids."
         )
+    if variant.plan and 0 < (share := evidence.audit.share(variant.precision)) < _TOKEN_SHARE:
+        cautions.append(f"the plan leaves only {share:.2%} of the work in {variant.precision}.")
     if unknown := evidence.audit.unknown:
         cautions.append(f"the audit cannot count the work in {', '.join(sorted(unknown))}.")
     return tuple(cautions)

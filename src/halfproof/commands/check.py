@@ -66,7 +66,9 @@ def run(args: argparse.Namespace) -> int:
     variant = _variant(args)
     if args.diagnose and args.only == "speed":
         raise UsageError("--diagnose works on accuracy, which --only speed leaves out.")
-    if args.save_plan and not (args.diagnose and args.save_plan.parent.is_dir()):
+    if (path := args.save_plan) and (
+        not args.diagnose or not path.parent.is_dir() or path.is_dir()
+    ):
         raise UsageError("--save-plan needs --diagnose, and a file in a folder that exists.")
     # Whatever the user's model prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():

@@ -24,6 +24,8 @@ from halfproof.variant import Variant
 DEFAULT_EXPERIMENTS = 200
 # Mending one fault can uncover another, so a plan that fails on all the data starts a new round.
 _MOST_ROUNDS = 6
+# Trying a plan without one of its modules takes a whole check.
+_MOST_TRIMMED = 8
 
 
 def diagnose(
@@ -70,7 +72,7 @@ def run_diagnosis(
             summary = "No module needs FP32." if result else "No fault shows, nor is one ruled out."
             plan = laboratory.plan(NOTHING)
             return Diagnosis(result=result, summary=summary, plan=plan, modules=tuple(modules))
-        if _beyond_any_plan(case, result, max_drop):
+        if laboratory.needs_other_remedy or _beyond_any_plan(case, result, max_drop):
             return Diagnosis(result=result, summary=f"No plan helps: {result.reason}")
         return _Inquiry(laboratory, max_experiments, progress).run(result, samples)
 
@@ -106,6 +108,8 @@ class _Inquiry:
                     found = Diagnosis(result=result, summary=self._no_plan(search), modules=modules)
                 break
             latest, samples = laboratory.check(choice)
+            if latest:
+                choice, latest = self._trimmed(choice, latest)
             if latest.verdict != Verdict.FAIL:
                 found = Diagnosis(
                     result=result,
@@ -122,6 +126,15 @@ class _Inquiry:
             if latest.cause not in (*DIAGNOSABLE, Cause.TOO_FEW_EXAMPLES):
                 break
         return replace(found, experiments=self.experiments)
+
+    def _trimmed(self, choice: Choice, passed: AccuracyResult) -> tuple[Choice, AccuracyResult]:
+        """A module may be kept only for a few examples that the gate itself can spare."""
+        for name in sorted(choice.keep_fp32) if len(choice.keep_fp32) <= _MOST_TRIMMED else ():
+            if len(choice.keep_fp32) > 1 and (
+                result := self.laboratory.judge(choice.without(name))
+            ):
+                choice, passed = choice.without(name), result
+        return choice, passed
 
     def _experiment(self, choice: Choice, probes: Sequence[Probe]) -> bool:
         if self.experiments >= self.budget:
@@ -152,7 +165,7 @@ class _Inquiry:
         if plan["fp32_output"]:
             summary += f" Leave in FP32 the output of {', '.join(plan['fp32_output'])}."
         share, precision = confirmation.low_precision_share, confirmation.precision.upper()
-        summary += f" That leaves {share:.0%} of the work in {precision}."
+        summary += f" That leaves {share:.1%} of the work in {precision}."
         if not search.finished:
             summary += f" The budget of {self.budget} experiments ran out, so less may do."
         return summary if confirmation else f"{summary} There are too few examples to confirm it."

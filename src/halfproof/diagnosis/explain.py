@@ -54,7 +54,7 @@ def explain(
         evidence = f"{seen.operator} reaches {_figure(seen.value)}; {limit}."
         return Culprit(name, "overflow", evidence, seen.value)
     if error:
-        return Culprit(name, "error", str(error))
+        return Culprit(name, "error", f"{error}{_uncast_tensors(low.model)}")
 
     least = f"rounds to 0; {form}'s smallest number is {_figure(trace.step(0))}"
     for key, tensor in _state(original, name).items():
@@ -116,6 +116,17 @@ def _traced(
         except CandidateError as error:
             return trace, scores, error
     return trace, scores, None
+
+
+def _uncast_tensors(model: nn.Module) -> str:
+    """Such a tensor turns what follows it back to FP32, and a later module gets the blame."""
+    names = [
+        f"{path}.{key}".lstrip(".")
+        for path, module in model.named_modules()
+        for key, value in vars(module).items()
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and value.dim()
+    ]
+    return f" A cast skips {', '.join(names[:3])}: try register_buffer." if names else ""
 
 
 def _state(module: nn.Module, name: str) -> dict[str, Tensor]:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
+from torch.jit import ScriptModule
+
 from halfproof.backends.lowering import Lowering
 from halfproof.backends.plan import Plan
 from halfproof.batch import Batch
@@ -17,7 +19,10 @@ from halfproof.diagnosis.probes import BrokenBatches, Probe, Sample
 from halfproof.diagnosis.profile import Profile, profile_modules
 from halfproof.diagnosis.search import Choice
 from halfproof.diagnosis.tree import ModuleTree
+from halfproof.errors import UsageError
+from halfproof.judge.accuracy import Score
 from halfproof.judge.limits import Limit
+from halfproof.judge.verdicts import Cause
 from halfproof.measure.predictions import gather_evidence
 from halfproof.measure.runner import Runner
 from halfproof.results import AccuracyResult
@@ -32,6 +37,9 @@ class Laboratory:
         self.case, self._bench, self._max_drop, self._progress = case, bench, max_drop, progress
         self._variant = variant = bench.variant
         self._given = variant.plan or Plan(variant.precision, variant.mode)
+        self.needs_other_remedy = False  # as of the latest check
+        if any(isinstance(module, ScriptModule) for module in bench.model.modules()):
+            raise UsageError("A TorchScript model cannot be diagnosed. Pass the eager model.")
         batches = case.batches()
         self.first_batch = next(batches)
         self._unread: Iterator[Batch] | None = chain([self.first_batch], batches)
@@ -51,15 +59,28 @@ class Laboratory:
 
     def check(self, choice: Choice) -> tuple[AccuracyResult, list[Sample]]:
         """A whole accuracy check. Unless it passes, also a few of the examples that broke."""
-        batches, self._unread = self._unread or self.case.batches(), None
-        broken, plan = BrokenBatches(), self.plan(choice)
-        variant = replace(self._variant, plan=plan if plan.keep_fp32 else None)
+        broken = BrokenBatches()
+        result = self.judge(choice, broken)
+        if classes := _only_broken_classes(result):
+            # Their few examples would be lost among the ordinary flips of all the other classes.
+            self.judge(choice, broken := BrokenBatches(classes))
         with self._running(choice, self._lowering) as candidate:
-            with scoring_progress(self.case, batches, self._progress) as stream:
-                evidence = gather_evidence(self.case.task, stream, self._fp32, candidate, broken)
-            fallbacks = tuple(self._bench.fallbacks)
-            result = accuracy_result(self.case, variant, evidence, self._max_drop, fallbacks)
             return result, [] if result else broken.samples(self.case.task, self._fp32, candidate)
+
+    def judge(self, choice: Choice, observe: BrokenBatches | None = None) -> AccuracyResult:
+        batches, self._unread = self._unread or self.case.batches(), None
+        with (
+            self._running(choice, self._lowering) as candidate,
+            scoring_progress(self.case, batches, self._progress) as stream,
+        ):
+            evidence = gather_evidence(self.case.task, stream, self._fp32, candidate, observe)
+        self.needs_other_remedy = bool(
+            evidence.nonfinite_in_fp32 or (evidence.error and evidence.error.advice)
+        )
+        plan = self.plan(choice)
+        variant = replace(self._variant, plan=plan if plan.keep_fp32 else None)
+        fallbacks = tuple(self._bench.fallbacks)
+        return accuracy_result(self.case, variant, evidence, self._max_drop, fallbacks)
 
     def mends(self, choice: Choice, probes: Sequence[Probe]) -> bool:
         with self._running(choice, self._lowering) as candidate:
@@ -79,9 +100,9 @@ class Laboratory:
         fed_by = {fed: by for by in choice.fp32_output for fed in tree.feeds(by, choice.keep_fp32)}
         for name in sorted(choice.keep_fp32, key=self._position.__getitem__):
             if name in fed_by:
-                yield Culprit(name, "chain", f"it takes the FP32 output of {fed_by[name]}.")
+                yield Culprit(name, "chain", f"it follows {fed_by[name]}, whose output stays FP32.")
                 continue
-            others = Choice(choice.keep_fp32 - {name}, choice.fp32_output - {name})
+            others = choice.without(name)
             original = self._fp32.model.get_submodule(name)
             role = {"fp32_output": name in choice.fp32_output, "is_tail": tree.is_tail(name)}
             with self._running(others, self._stock) as low:
@@ -101,3 +122,14 @@ class Laboratory:
         plan = self.plan(choice)
         with lowering.keep(plan.keep_fp32, plan.fp32_output):
             yield Runner(lowering.model, self._fp32.device)
+
+
+def _only_broken_classes(result: AccuracyResult) -> list[str]:
+    """The classes that failed, if no overall score did."""
+
+    def failed(score: Score) -> bool:
+        return score.lower is not None and score.limit is not None and score.lower > score.limit
+
+    if result.cause != Cause.ACCURACY or any(map(failed, result.metrics.values())):
+        return []
+    return [name for name, entry in result.classes.items() if failed(entry.metrics["recall"])]

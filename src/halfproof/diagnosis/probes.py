@@ -1,7 +1,7 @@
 """A few of the examples that broke, on which an experiment costs little."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from halfproof.batch import Batch
@@ -9,7 +9,7 @@ from halfproof.errors import UsageError
 from halfproof.measure.predictions import Outcome, compare
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.tasks.base import Reading, Task
-from halfproof.tasks.tallies import ErrorPair
+from halfproof.tasks.tallies import ErrorPair, MatchPair
 
 _MOST_BATCHES = 3
 _MOST_EXAMPLES = 32
@@ -65,9 +65,13 @@ class _Broken:
 
 
 class BrokenBatches:
-    """Watches a pass over the data, and holds on to the few batches that broke the most."""
+    """Watches a pass over the data, and holds on to the few batches that broke the most.
 
-    def __init__(self) -> None:
+    Given `classes`, it looks only at examples that lost one of those labels.
+    """
+
+    def __init__(self, classes: Collection[str] = ()) -> None:
+        self._classes = classes
         self._worst: list[_Broken] = []
         self._examples = 0
 
@@ -76,11 +80,19 @@ class BrokenBatches:
         if outcomes is None:
             self._worst = [_Broken((batch.size, batch.size), batch, range(batch.size))]
             return
+        outcomes = [each if each and self._concerns(each) else None for each in outcomes]
         harms = {row: each.harm for row, each in enumerate(outcomes) if each and damage(each)}
         if harms:
             severity = sum(each.nonfinite for each in outcomes if each), sum(map(damage, outcomes))
             broken = _Broken(severity, batch, sorted(harms, key=lambda row: -harms[row]))
             self._worst = heapq.nlargest(_MOST_BATCHES, [*self._worst, broken])
+
+    def _concerns(self, outcome: Outcome) -> bool:
+        pair = outcome.pair
+        if not self._classes or not isinstance(pair, MatchPair):
+            return True
+        lost = (pair.gold.items() & pair.fp32.items()) - pair.low.items()
+        return any(label in self._classes for _, label in lost)
 
     def samples(self, task: Task, fp32: Runner, candidate: Runner) -> list[Sample]:
         """Cuts each batch down to its broken rows, unless the fault needs the whole batch."""

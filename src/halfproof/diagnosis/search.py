@@ -29,6 +29,9 @@ class Choice:
     keep_fp32: frozenset[str]
     fp32_output: frozenset[str] = frozenset()
 
+    def without(self, name: str) -> "Choice":
+        return Choice(self.keep_fp32 - {name}, self.fp32_output - {name})
+
 
 class Search:
     """`mends` runs one experiment, or raises OutOfBudget."""
@@ -80,7 +83,7 @@ class Search:
     def _prune(self) -> None:
         """Splitting one module can make another needless."""
         for name in sorted(self.best.keep_fp32):
-            without = self._choice(self.best.keep_fp32 - {name}, self._outputs)
+            without = self.best.without(name)
             if without.keep_fp32 and self._mends(without):
                 self.best = without
         for name in sorted(self.best.fp32_output - {ROOT}):

@@ -140,9 +140,11 @@ def repeats(first: Reading, second: Reading) -> bool:
     if _shapes(first) != _shapes(second):
         return False
     for one, other in zip(first, second, strict=True):
-        finite = one[one.isfinite()]
-        spread = float(finite.std(correction=0)) if finite.numel() else 0.0
-        if not torch.allclose(one, other, rtol=1e-5, atol=1e-4 * spread, equal_nan=True):
+        finite = one.isfinite()
+        moved = one[finite & (one != other)]
+        # The spread alone would be swamped by one mask constant, and the size by a shared offset.
+        scale = min(one[finite].std(correction=0), moved.abs().median()) if len(moved) else 0
+        if not torch.allclose(one, other, rtol=1e-5, atol=1e-4 * float(scale), equal_nan=True):
             return False
     return True
 

@@ -14,14 +14,19 @@ from halfproof.errors import UsageError
 from halfproof.measure.audit import Audit
 from halfproof.tasks.base import Reading, Task
 
+NESTED_TENSOR_ADVICE = (
+    "nn.TransformerEncoder turns a padding mask into a nested tensor, which fails under CPU "
+    "autocast. Build it with enable_nested_tensor=False, or use cast mode or the onednn backend."
+)
+
 
 class CandidateError(Exception):
     """The model raised in a variant, on a batch that native FP32 ran. That is a result."""
 
-    def __init__(self, module: str, error: Exception) -> None:
+    def __init__(self, module: str, error: Exception, advice: str = "") -> None:
         where = f"module {module}" if module else "the model's own forward"
-        super().__init__(f"{where} raised {type(error).__name__}: {error}")
-        self.module = module
+        super().__init__(f"{where} raised {type(error).__name__}: {error}\n{advice}".strip())
+        self.module, self.advice = module, advice
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Runner:
         try:
             yield
         except Exception as error:
-            failure = CandidateError(self._raising_module(error), error)
+            failure = CandidateError(self._raising_module(error), error, _advice(error))
             if self.is_reference:
                 raise UsageError(f"The model does not run in FP32: {failure}") from error
             raise failure from error
@@ -62,3 +67,11 @@ class Runner:
         frames = traceback.walk_tb(error.__traceback__)
         owners = [id(frame.f_locals.get("self")) for frame, _ in frames]
         return next((names[owner] for owner in reversed(owners) if owner in names), "")
+
+
+def _advice(error: Exception) -> str:
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        in_layer = isinstance(frame.f_locals.get("self"), nn.TransformerEncoderLayer)
+        if in_layer and getattr(frame.f_locals.get("src"), "is_nested", False):
+            return NESTED_TENSOR_ADVICE
+    return ""

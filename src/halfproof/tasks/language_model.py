@@ -1,6 +1,7 @@
 """Next-token prediction, scored by perplexity."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class LanguageModel(Task):
         self.shift = shift
 
     def read(self, outputs: Any, batch: Batch) -> Reading:
-        """Each position's loss, and the loss of guessing."""
+        """Each position's loss, the loss of guessing, and its least and greatest logit."""
         scores = logits(outputs)
         if scores.dim() != 3 or not scores.is_floating_point():
             raise UsageError(
@@ -37,6 +38,7 @@ class LanguageModel(Task):
             )
         vocabulary = scores.shape[2]
         targets = target_ids(batch, scores.shape[:2], vocabulary)
+        real = targets != IGNORED  # the last position has no target, but generation reads it
         if _repeats_input(targets, batch) if self.shift is None else self.shift:
             targets = F.pad(targets[:, 1:], (0, 1), value=IGNORED)
 
@@ -45,7 +47,12 @@ class LanguageModel(Task):
         blocks = zip(scores.flatten(0, 1).split(rows), wanted.split(rows), strict=True)
         losses = torch.cat([F.cross_entropy(x.float(), y, reduction="none") for x, y in blocks])
         counted = targets != IGNORED
-        return [losses.cpu().view_as(targets).where(counted, 0), counted * math.log(vocabulary)]
+        extremes = torch.stack([scores.amin(2), scores.amax(2)], 2).float().cpu()
+        return [
+            losses.cpu().view_as(targets).where(counted, 0),
+            counted * math.log(vocabulary),
+            extremes.where((real | counted)[..., None], 0),
+        ]
 
     def pair(self, fp32: Reading, low: Reading, batch: Batch) -> list[LossPair | None]:
         guessing = fp32[1]
@@ -62,9 +69,13 @@ class LanguageModel(Task):
 
 
 def _repeats_input(targets: Tensor, batch: Batch) -> bool:
-    counted = targets != IGNORED
+    counted, inputs = targets != IGNORED, batch.inputs
+    if isinstance(
+        inputs, Mapping
+    ):  # an encoder-decoder is given its targets, and shifts them itself
+        inputs = [value for key, value in inputs.items() if key != "labels"]
     return any(
         ids.shape == targets.shape and torch.equal(ids.cpu()[counted].long(), targets[counted])
-        for ids in tensors_in(batch.inputs)
+        for ids in tensors_in(inputs)
         if not ids.is_floating_point()
     )

@@ -12,6 +12,8 @@ from halfproof.tasks.base import Reading, Task
 from halfproof.tasks.tallies import ErrorPair, ErrorTally
 from halfproof.tensors import tensors_in
 
+_MASK_CONSTANTS = torch.tensor([-(10.0**power) for power in range(4, 31)], device="cpu")
+
 
 class Outputs(Task):
     """Fails when any example's relative L2 error is over `max_error`.
@@ -24,12 +26,7 @@ class Outputs(Task):
         self.max_error = max_error
 
     def read(self, outputs: Any, batch: Batch) -> Reading:
-        size = batch.size
-        reading = [
-            _real(tensor.cpu()).reshape(size if tensor.shape[:1] == (size,) else 1, -1)
-            for tensor in tensors_in(outputs)
-            if tensor.numel()
-        ]
+        reading = [_by_example(t.cpu(), batch.size) for t in tensors_in(outputs) if t.numel()]
         if not reading:
             raise UsageError(f"The model returns a {type(outputs).__name__} with no values in it.")
         return reading
@@ -45,14 +42,21 @@ class Outputs(Task):
 
 
 def relative_errors(fp32: Tensor, low: Tensor) -> Tensor:
-    """Each row's relative L2 error. Infinities that both sides share count for nothing."""
+    """Each row's relative L2 error. Mask constants are left out, or they would swamp the norm."""
+    masked = torch.isin(fp32, _MASK_CONSTANTS.to(fp32.dtype)) | (fp32.abs() > 1e30)
     fp32, low = fp32.double(), low.double()
-    difference = (low - fp32).masked_fill(low == fp32, 0).norm(dim=1)
-    size = fp32.masked_fill(fp32.isinf(), 0).norm(dim=1)
+    masked &= low.isclose(fp32, rtol=0.01)
+    difference = (low - fp32).masked_fill(masked, 0).norm(dim=1)
+    size = fp32.masked_fill(masked, 0).norm(dim=1)
     return (difference / size).masked_fill(difference == 0, 0).nan_to_num(torch.inf, torch.inf)
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _by_example(tensor: Tensor, examples: int) -> Tensor:
+    """One row for each example. Pooling the batch would let the good ones hide a bad one."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    return tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64, copy=True)
+    tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64, copy=True)
+    if examples in tensor.shape:
+        return tensor.movedim(tensor.shape.index(examples), 0).reshape(examples, -1)
+    flattened = tensor.dim() > 0 and len(tensor) % examples == 0
+    return tensor.reshape(examples if flattened else 1, -1)
