@@ -146,7 +146,7 @@ def test_a_sampled_result_is_checked_at_its_edges_and_for_nan_everywhere(
     assert result.cause == cause
     if cause == "accuracy":
         assert "[batch, n, m] = [0, 1499, 1499]" in result.reason
-        assert result.errors["forward"].checked < 1500 * 1500 / 4
+        assert result.errors["forward"].checked < 1500 * 1500
 
 
 def test_an_operator_that_raises_or_widens_fails(planted):

@@ -26,10 +26,16 @@ def allocate(op: Product, precision: str, device: torch.device) -> Run:
     return ConvolutionRun(op, DTYPES[precision], device)
 
 
-def gigabytes_needed(op: Product, precision: str) -> float:
+def gigabytes_held(op: Product, precision: str) -> float:
+    held = GemmRun.elements_held(op) if isinstance(op, Gemm) else ConvolutionRun.elements_held(op)
+    return held * DTYPES[precision].itemsize / 1e9
+
+
+def _reference_gigabytes(op: Product) -> float:
+    """It holds each sampled operand in float64, its square, and one working copy."""
     if isinstance(op, Gemm):
-        return GemmRun.bytes_needed(op, DTYPES[precision]) / 1e9
-    return ConvolutionRun.bytes_needed(op, DTYPES[precision]) / 1e9
+        return 3 * 8 * GemmRun.reference_elements(op) / 1e9
+    return 3 * 8 * ConvolutionRun.reference_elements(op) / 1e9
 
 
 @dataclass
@@ -51,7 +57,8 @@ class Budget:
     def refusal(
         self, op: Product, precision: str, device: torch.device, runs: int = 1, extra_bytes: int = 0
     ) -> Ruling | None:
-        gigabytes, each = gigabytes_needed(op, precision) + extra_bytes / 1e9, self.seconds / runs
+        gigabytes = gigabytes_held(op, precision) + _reference_gigabytes(op) + extra_bytes / 1e9
+        each = self.seconds / runs
         if gigabytes > self.gigabytes:
             reason = f"it needs about {gigabytes:.3g} GB; the budget is {self.gigabytes:g} GB."
         elif (seconds := runs * estimate_seconds(op, precision, device, each)) > self.seconds:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfproof.ops.kernel_names import run_and_name
-from halfproof.ops.operands import filled, sample_sizes, spread, take
+from halfproof.ops.operands import RESULT_COPIES, filled, sample_sizes, spread, take
 from halfproof.ops.shapes import Convolution
 from halfproof.ops.sums import Sums
 
@@ -42,11 +42,13 @@ class ConvolutionRun:
         self._geometry = op.stride, op.pad, op.dilation, False, [0] * len(op.pad), op.groups
 
     @staticmethod
-    def bytes_needed(op: Convolution, dtype: torch.dtype) -> int:
-        # oneDNN copies NCHW tensors into its own layout. The reference holds about 4 copies.
-        copies = 2 if op.layout == "NCHW" else 1
-        _, reference = _reference_cost(op, _sample_counts(op))
-        return (op.elements * copies + 2 * prod(op.filter)) * dtype.itemsize + 4 * 8 * reference
+    def elements_held(op: Convolution) -> int:
+        copies = 2 if op.layout == "NCHW" else 1  # oneDNN copies those into its own layout
+        return op.elements * copies + 2 * prod(op.filter)
+
+    @staticmethod
+    def reference_elements(op: Convolution) -> int:
+        return _reference_cost(op, _sample_counts(op))[1]
 
     def __call__(self) -> Tensor:
         x, y, direction = self.tensors["x"], self.tensors["y"], self.op.direction
@@ -138,4 +140,6 @@ def _reference_cost(op: Convolution, counts: dict[str, int]) -> tuple[int, int]:
     positions, taps = prod(op.output[2:]), prod(op.filter[2:])
     # Each tap also copies a window, which costs about as much as 8 more channels.
     work = n * g * (k + 8) * (c + 8) * positions * taps
-    return work, g * (n * c * padded + k * c * taps + n * k * positions)
+    elements = {"x": n * c * padded, "weight": k * c * taps, "y": n * k * positions}
+    elements[_RESULT[op.direction]] *= RESULT_COPIES
+    return work, g * sum(elements.values())

@@ -1,10 +1,12 @@
 """A GEMM's operands, its call into PyTorch, and its float64 reference."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from halfproof.ops.kernel_names import run_and_name
-from halfproof.ops.operands import filled, sample_sizes, spread, take
+from halfproof.ops.operands import RESULT_COPIES, filled, sample_sizes, spread, take
 from halfproof.ops.shapes import Gemm
 from halfproof.ops.sums import Sums
 
@@ -30,10 +32,12 @@ class GemmRun:
         self._operands = operands if op.batch > 1 else tuple(each[0] for each in operands)
 
     @staticmethod
-    def bytes_needed(op: Gemm, dtype: torch.dtype) -> int:
-        # A library may pack a copy of an operand, and the reference needs two rows of each.
-        packed = min(op.m, op.n) * op.k
-        return (op.elements + packed) * dtype.itemsize + 3 * 8 * min(op.batch, 2) * 4 * op.k
+    def elements_held(op: Gemm) -> int:
+        return op.elements + min(op.m, op.n) * op.k  # a library may pack a copy of an operand
+
+    @staticmethod
+    def reference_elements(op: Gemm) -> int:
+        return _reference_cost(op, **_sample_counts(op))[1]
 
     def __call__(self) -> Tensor:
         multiply = torch.baddbmm if self.op.batch > 1 else torch.addmm
@@ -49,11 +53,8 @@ class GemmRun:
 
     def sums(self, result: Tensor) -> Sums:
         op = self.op
-        sizes = {"batch": op.batch, "n": op.n, "m": op.m}
-        counts = sample_sizes(
-            sizes, lambda batch, n, m: (batch * n * m * op.k, batch * ((n + m) * op.k + n * m))
-        )
-        batch, n, m = places = [spread(sizes[axis], counts[axis]) for axis in sizes]
+        counts = _sample_counts(op).items()
+        batch, n, m = places = [spread(getattr(op, axis), count) for axis, count in counts]
         x, weight = op.alpha * take(self.x, batch, n), take(self.weight, batch, m)
         added = op.beta * take(self.c, *places) if op.beta else 0
         return Sums(
@@ -64,3 +65,11 @@ class GemmRun:
             places=places,
             axes="batch, n, m",
         )
+
+
+def _sample_counts(op: Gemm) -> dict[str, int]:
+    return sample_sizes({"batch": op.batch, "n": op.n, "m": op.m}, partial(_reference_cost, op))
+
+
+def _reference_cost(op: Gemm, batch: int, n: int, m: int) -> tuple[int, int]:
+    return batch * n * m * op.k, batch * ((n + m) * op.k + RESULT_COPIES * n * m)

@@ -9,8 +9,9 @@ from torch import Tensor
 # Drawing random numbers would take longer than the operator, so a large tensor repeats this many.
 # It is prime, so that no two rows of a real shape repeat each other.
 _PERIOD = 262_147
-_REFERENCE_MULTIPLY_ADDS = 10**8
-_REFERENCE_ELEMENTS = 4 * 10**6
+_REFERENCE_MULTIPLY_ADDS = 3 * 10**8
+_REFERENCE_ELEMENTS = 12 * 10**6
+RESULT_COPIES = 8  # that judging a sampled result makes
 
 
 def filled(

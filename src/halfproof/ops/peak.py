@@ -3,15 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from statistics import median
 
 import torch
 
 from halfproof.measure import machine
-from halfproof.measure.timing import time_alone
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.operands import filled
-from halfproof.ops.racing import Call, stopwatch
+from halfproof.ops.racing import Call, best_times
 from halfproof.ops.shapes import Gemm, Product
 from halfproof.ops.ways import WAYS
 from halfproof.tensors import DTYPES
@@ -23,7 +21,7 @@ _SIZES = {
     "emulated": [(192, 192, 192)],
 }
 _COPY_BYTES = 128 * 2**20  # more than any last-level cache that one process gets
-_ROUNDS, _SECONDS = 5, 0.5
+_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -51,22 +49,20 @@ def bound(op: Product, precision: str, device: torch.device) -> str:
 
 @cache
 def _peak(precision: str, device: torch.device, threads: int) -> Peak:
-    found = []
+    products: dict[Call, int] = {}  # with their flops
     for m, n, k in _SIZES[device.type if machine.is_native(precision, device) else "emulated"]:
         run = GemmRun(Gemm(m=m, n=n, k=k, transpose="TN"), DTYPES[precision], device)
         for name in sorted(WAYS[device.type].keys() & {"blas", "onednn-packed", "cublaslt"}):
             with suppress(RuntimeError):  # this way lacks the precision
                 call = partial(WAYS[device.type][name](run.weight[0], None, n), run.x[0])
                 call()
-                found.append(Peak(call, run.op.flops, _seconds(call, device)))
-    return max(found, key=lambda each: each.rate)
+                products[call] = run.op.flops
+    times = best_times(list(products), device, _SECONDS)
+    return max(map(Peak, products, products.values(), times), key=lambda each: each.rate)
 
 
 @cache
 def _bandwidth(device: torch.device, threads: int) -> float:
     source = filled([_COPY_BYTES // 4], torch.float32, device, seed=0)
-    return 2 * _COPY_BYTES / _seconds(partial(torch.empty_like(source).copy_, source), device)
-
-
-def _seconds(call: Call, device: torch.device) -> float:
-    return median(time_alone(stopwatch(call, device), _ROUNDS, _SECONDS))
+    copy = partial(torch.zeros_like(source).copy_, source)
+    return 2 * _COPY_BYTES / best_times([copy], device, _SECONDS)[0]

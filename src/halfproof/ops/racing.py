@@ -1,6 +1,6 @@
 """Times plain calls with the stopwatches that time models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -15,6 +15,7 @@ from halfproof.measure.timing import Stopwatch, interleave, warm_up
 Call = Callable[[], object]
 
 ROUNDS = min(LOOKS)  # the fewest pairs that give an interval
+_HEATS = 7
 
 
 class _Calling(nn.Module):
@@ -31,6 +32,18 @@ def race(baseline: Call, candidate: Call, device: torch.device, seconds: float) 
     stopwatches = stopwatch(baseline, device), stopwatch(candidate, device)
     warm_up(*stopwatches)
     return interleave(*stopwatches, seconds)
+
+
+def best_times(calls: Sequence[Call], device: torch.device, seconds: float) -> list[float]:
+    """They take turns, for at most about `seconds`. Noise only adds time, so the best counts."""
+    stopwatches = [stopwatch(call, device) for call in calls]
+    best = [watch.sample() for watch in stopwatches]
+    heats = min(_HEATS, int(seconds / sum(best)) - 1)
+    if heats == _HEATS:
+        warm_up(*stopwatches)
+    for _ in range(heats):
+        best = [min(old, watch.sample()) for old, watch in zip(best, stopwatches, strict=True)]
+    return best
 
 
 def unjudged(pairs: Iterator[Pair]) -> tuple[Speedup, list[Pair]]:

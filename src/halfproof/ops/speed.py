@@ -13,7 +13,7 @@ from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
 from halfproof.measure.timing import time_alone
 from halfproof.ops.activation import Activation
-from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_needed
+from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_held
 from halfproof.ops.operands import filled
 from halfproof.ops.peak import bound, peak
 from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
@@ -76,7 +76,7 @@ def _race(
     seconds: float,
 ) -> Iterator[Pair] | None:
     """The rival against `run`, or None if the two do not fit the budget together."""
-    together = gigabytes_needed(rival, precision) + gigabytes_needed(run.op, variant.precision)
+    together = gigabytes_held(rival, precision) + gigabytes_held(run.op, variant.precision)
     if together > budget.gigabytes or 3 * first > seconds:
         return None
     pair = first + estimate_seconds(rival, precision, run.device, seconds / 3 - first)

@@ -11,20 +11,19 @@ from torch import Tensor
 from halfproof.judge.speed import Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
-from halfproof.measure.timing import warm_up
 from halfproof.ops.budget import Budget
 from halfproof.ops.check import judge_output, pinned, reason_to_skip_op
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.peak import bound, peak
-from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
+from halfproof.ops.racing import ROUNDS, best_times, race, stopwatch, unjudged
 from halfproof.ops.shapes import Gemm
 from halfproof.ops.ways import WAYS, Multiply, Way, on_threads
 from halfproof.tensors import DTYPES
 from halfproof.variant import Variant
 
 MIN_GAIN = 1.03  # a smaller one may not outlast the process that measured it
-_HEATS = 5
 _SHORTEST_RACE = 2.0  # seconds
+_LONGEST_RACE = 50  # pairs, of a size for which those take longer than that
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,7 +118,7 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
         best = _fastest([best, *fewer], run.device, budget.left / 8)
     # Fresh samples decide, since the heats' winner is also the one that noise favoured.
     pair = sum(stopwatch(entrant, run.device).sample() for entrant in (baseline, best))
-    seconds = min(max(2 * ROUNDS * pair, _SHORTEST_RACE), 0.7 * budget.left)
+    seconds = min(max(_LONGEST_RACE * pair, _SHORTEST_RACE), 0.7 * budget.left)
     ruling, speedup, pairs = judge_speed(race(baseline, best, run.device, seconds), MIN_GAIN)
 
     before = run.op.flops / median(seconds for seconds, _ in pairs) / 1e9
@@ -178,12 +177,5 @@ def _fewer_threads(device: torch.device) -> list[int]:
 
 
 def _fastest(entrants: list[_Entrant], device: torch.device, seconds: float) -> _Entrant:
-    """They take turns. Noise only adds time, so each is ranked by its best."""
-    stopwatches = [stopwatch(entrant, device) for entrant in entrants]
-    best = [watch.sample() for watch in stopwatches]
-    heats = min(_HEATS, int(seconds / sum(best)) - 1)
-    if heats == _HEATS:
-        warm_up(*stopwatches)
-    for _ in range(heats):
-        best = [min(old, watch.sample()) for old, watch in zip(best, stopwatches, strict=True)]
-    return entrants[best.index(min(best))]
+    times = best_times(entrants, device, seconds)
+    return entrants[times.index(min(times))]

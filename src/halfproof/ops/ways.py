@@ -60,12 +60,20 @@ def _onednn_tiled(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
     def multiply(x: Tensor) -> Tensor:
         y = _on_huge_pages(rows, like)
         for block, band in zip(x.reshape(rows, -1).split(_TILE), y.split(_TILE), strict=True):
-            block = block.contiguous()
+            block = _row_major(block)
             for part, tile in zip(parts, band.split(_TILE, dim=1), strict=True):
                 tile.copy_(part(block))
         return y.view(*x.shape[:-1], -1)
 
     return multiply
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """Shuffling channels is a transposition, and unlike `contiguous`, a vectorised one."""
+    if x.stride(1) == 1:
+        return x.contiguous()
+    one_pixel = x.T.reshape(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(one_pixel, groups=x.shape[1]).reshape(x.shape)
 
 
 def _on_huge_pages(rows: int, weight: Tensor) -> Tensor:

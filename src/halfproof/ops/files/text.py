@@ -35,9 +35,9 @@ def at_line(path: Path, line: int) -> Iterator[None]:
 
 
 def whole(name: str, text: str) -> int:
-    if not re.fullmatch(r"[-+]?[0-9]{1,18}", text):
+    if not re.fullmatch(r"[-+]?[0-9]{1,18}(\.0*)?", text):
         raise UsageError(f"{name} must be a whole number, not {reprlib.repr(text)}.")
-    return int(text)
+    return int(text.partition(".")[0])
 
 
 def number(name: str, text: str) -> float:
