@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from halfproof.errors import UsageError as UsageError
     from halfproof.hub.case import hub_case as hub_case
     from halfproof.judge.limits import Relative as Relative
+    from halfproof.kernels.gelu import gelu as gelu
     from halfproof.ops.activation import Activation as Activation
     from halfproof.ops.activation import Finding as Finding
     from halfproof.ops.capture import capture_ops as capture_ops
@@ -57,6 +58,7 @@ _HOMES = {
     "check_op": "ops.check",
     "check_speed": "checks.speed",
     "diagnose": "diagnosis.diagnose",
+    "gelu": "kernels.gelu",
     "hub_case": "hub.case",
     "optimize": "backends.onednn",
     "parametrize": "testing.matrix",

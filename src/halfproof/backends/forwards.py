@@ -95,12 +95,6 @@ class CastInputs(Forward):
         return self.call_converted(args, kwargs, lower, lambda tensor: tensor)
 
 
-class WithoutGradients(Forward):
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with torch.no_grad():
-            return self.__wrapped__(*args, **kwargs)
-
-
 class KeptInFp32(Forward):
     """`dtype` is what its floating outputs become."""
 

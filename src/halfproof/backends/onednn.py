@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from halfproof.backends.encoders import leave_fast_path
-from halfproof.backends.forwards import WithoutGradients
 from halfproof.backends.lowering import inference_copy
 from halfproof.backends.native import Prepared, lower
 from halfproof.backends.plan import Plan
 from halfproof.crf import CRF
+from halfproof.kernels.build import library_problem
+from halfproof.kernels.fusion import Fusing
 from halfproof.kernels.gru import FusedGRU
 from halfproof.kernels.linear import PackedLinear
 from halfproof.kernels.tuned import Tuned
@@ -50,7 +51,9 @@ def optimize(
 def prepare(model: nn.Module, variant: Variant) -> Prepared:
     copy = inference_copy(model).cpu()
     fallbacks = {_tune(module, DTYPES[variant.precision]) for module in copy.modules()}
-    WithoutGradients.wrap(copy)
+    if any(isinstance(module, PackedLinear) for module in copy.modules()) and library_problem():
+        fallbacks.add(f"stock attention and residual sums run: {library_problem()}")
+    Fusing.wrap(copy)
     return Prepared(lower(copy, variant, "autocast"), tuple(sorted(filter(None, fallbacks))))
 
 

@@ -19,7 +19,7 @@ from platformdirs import user_cache_path
 _HERE = Path(__file__).parent
 _INSTRUCTION_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
-    "AVX2": ["-mavx2", "-mfma"],
+    "AVX2": ["-mavx2", "-mfma", "-mf16c"],
 }
 
 
@@ -60,10 +60,13 @@ def _built_library() -> Path:
 def _compile_command() -> list[str]:
     torch_folder = Path(torch.__file__).parent
     first, *others = sorted(source.name for source in _HERE.glob("*.cpp"))
+    capability = torch.backends.cpu.get_cpu_capability()
+    has_bf16 = capability == "AVX512" and torch.cpu._is_avx512_bf16_supported()
     return [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *("-std=c++20", "-O3", "-ffp-contract=fast", "-fopenmp", "-fPIC", "-shared"),
-        *_INSTRUCTION_FLAGS.get(torch.backends.cpu.get_cpu_capability(), []),
+        *_INSTRUCTION_FLAGS.get(capability, []),
+        *(["-mavx512bf16"] if has_bf16 else []),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-isystem{torch_folder / 'include'}",
         # One translation unit, since nearly all the time goes on parsing PyTorch's headers.

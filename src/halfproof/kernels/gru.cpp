@@ -45,7 +45,7 @@ void update_state(int64_t width, const float* from_input, float* gates, const fl
     const Floats fresh = tanh(load(from_input + n) + load(biases + n) + reset * remembered);
     const Floats next = fresh + update * (load(state + i) - fresh);
     store(state + i, next);
-    store(operand + i, next);
+    store_quickly(operand + i, next);
   }
 }
 
@@ -69,8 +69,7 @@ void run_group(const Layer<T>& layer, int64_t direction, int64_t group, int64_t 
   const int64_t sequences = share(layer.batch);
   Scratch<T> inputs(kMaxRows * depth), operand(sequences * width);
   Scratch<float> from_input(kMaxRows * columns), from_state(sequences * columns);
-  Scratch<float> state(sequences * width);
-  std::fill_n(state.at(0), sequences * width, 0.f);
+  const auto state = Scratch<float>::zeros(sequences * width);
   for (int64_t row = 0; layer.initial && row < sequences; ++row) {
     std::copy_n(layer.initial + sequence(row) * hidden, hidden, state.at(row * width));
   }
@@ -122,8 +121,6 @@ void run_layer(const Layer<T>& layer) {
     }
   });
 }
-
-using Optional = std::optional<at::Tensor>;
 
 template <typename T>
 std::tuple<at::Tensor, at::Tensor> run_stack(at::Tensor x, const at::Tensor& batch_sizes,

@@ -3,11 +3,12 @@
 #pragma once
 
 #include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
 
 #include <cstdint>
 #include <cstring>
 
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
@@ -24,6 +25,9 @@ constexpr int64_t kLanes = 4;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+// Adding 1.5 * 2^23 rounds a float to an integer, and leaves that in the low bits.
+constexpr float kIntegerInLowBits = 12582912.f;
 
 constexpr int64_t round_up(int64_t size, int64_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
@@ -47,6 +51,46 @@ inline void store(c10::BFloat16* to, Floats value) {
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
 
+#if defined(__AVX512F__)
+inline Floats load(const c10::BFloat16* from) {
+  return (Floats)((Words)_mm512_cvtepu16_epi32(_mm256_loadu_epi16(from)) << 16);
+}
+inline Floats load(const c10::Half* from) { return _mm512_cvtph_ps(_mm256_loadu_epi16(from)); }
+inline void store(c10::Half* to, Floats value) {
+  _mm256_storeu_epi16(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+inline Floats load(const c10::BFloat16* from) {
+  Halves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  return (Floats)(__builtin_convertvector(halves, Words) << 16);
+}
+#if defined(__AVX2__)
+inline Floats load(const c10::Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+}
+inline void store(c10::Half* to, Floats value) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+inline Floats load(const c10::Half* from) { return Floats{from[0], from[1], from[2], from[3]}; }
+inline void store(c10::Half* to, Floats value) {
+  for (int64_t i = 0; i < kLanes; ++i) to[i] = value[i];
+}
+#endif
+#endif
+
+// May turn a subnormal into 0, where that saves five instructions.
+template <typename T>
+void store_quickly(T* to, Floats value) {
+#if defined(__AVX512BF16__)
+  if constexpr (std::is_same_v<T, c10::BFloat16>) {
+    return _mm256_storeu_epi16(to, (__m256i)_mm512_cvtneps_pbh(value));
+  }
+#endif
+  store(to, value);
+}
+
 template <typename T>
 void convert(const float* from, int64_t count, T* to) {
   int64_t i = 0;
@@ -58,24 +102,43 @@ void convert(const float* from, int64_t count, T* to) {
 #if defined(__AVX512F__)
 inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats rough_reciprocal(Floats x) { return _mm512_rcp14_ps(x); }  // within 2^-14
 #else
 inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats rough_reciprocal(Floats x) { return 1.f / x; }
 #endif
 
-// exp(x) - 1, which keeps its relative accuracy near zero. It saturates past |x| = 80.
-inline Floats expm1(Floats x) {
+#if defined(__AVX512F__)
+inline float largest_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+inline float sum_of_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+#else
+inline float largest_lane(Floats x) {
+  for (int64_t i = 1; i < kLanes; ++i) x[0] = x[i] > x[0] ? x[i] : x[0];
+  return x[0];
+}
+inline float sum_of_lanes(Floats x) {
+  for (int64_t i = 1; i < kLanes; ++i) x[0] += x[i];
+  return x[0];
+}
+#endif
+
+// exp(x) + offset, saturating past |x| = 80. An offset of -1 keeps its relative accuracy near 0.
+inline Floats exp_plus(Floats x, float offset) {
   x = larger(splat(-80.f), smaller(splat(80.f), x));
-  // x = n ln 2 + r. Adding 1.5 * 2^23 leaves the integer n in the low bits.
-  const Floats shifted = x * 1.44269504f + 12582912.f;
-  const Floats n = shifted - 12582912.f;
+  // x = n ln 2 + r
+  const Floats shifted = x * 1.44269504f + kIntegerInLowBits;
+  const Floats n = shifted - kIntegerInLowBits;
   const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
   const Floats square = r * r;
   const Floats tail = (1.f / 24 + r * (1.f / 120)) + square * (1.f / 720);
   const Floats series = r + square * ((1.f / 2 + r * (1.f / 6)) + square * tail);
   const Floats power = (Floats)(((Words)shifted + 127) << 23);
-  return power * series + (power - 1.f);
+  return power * series + (power + offset);
 }
+
+inline Floats exp(Floats x) { return x < -80.f ? Floats{} : exp_plus(x, 0.f); }
+inline Floats expm1(Floats x) { return exp_plus(x, -1.f); }
 
 inline Floats sigmoid(Floats x) { return 1.f / (2.f + expm1(-x)); }
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from halfproof.kernels.panels import panels_obstacle, to_panels
-from halfproof.kernels.tuned import Tuned
+from halfproof.kernels.tuned import Tuned, is_plain
 
 if TYPE_CHECKING:
     from halfproof.ops.tuning import LayerTuning
@@ -21,6 +22,7 @@ _SMALL_WEIGHT = 256 * 256
 
 class PackedLinear(Tuned, nn.Linear):
     tuning: "LayerTuning | None" = None  # set by hp.optimize, before the first call
+    may_fuse, defers = True, False  # what fusion.py has learnt about this layer
 
     @staticmethod
     def obstacle(dtype: torch.dtype) -> str | None:
@@ -30,34 +32,71 @@ class PackedLinear(Tuned, nn.Linear):
         return _probe(dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        dtype = self.usable_dtype(input, self.weight)
-        if dtype is None or input.dim() < 2 or input.shape[-1] != self.in_features:
-            return nn.Linear.forward(self, input)
-        return self.packed(dtype, self._pack)(input)
+        if has_torch_function_unary(input):  # lets fusion.py see this as one call
+            return handle_torch_function(PackedLinear.forward, (input,), self, input)
+        dtype = self.dtype_for(input)
+        return nn.Linear.forward(self, input) if dtype is None else self.multiply(input, dtype)
 
-    def _pack(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        untuned = self._pack_untuned(dtype)
+    def dtype_for(self, x: Tensor) -> torch.dtype | None:
+        dtype = self.usable_dtype(x, self.weight)
+        return dtype if dtype and x.dim() > 1 and x.shape[-1] == self.in_features else None
+
+    def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.packed(dtype, self._plain)(x)
+
+    def multiply_then_gelu(self, x: Tensor, dtype: torch.dtype, form: str) -> Tensor | None:
+        """`form` is F.gelu's `approximate`. None if the two are better left apart."""
+        if self._is_small or form not in ("none", "tanh"):
+            return None
+        return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
+
+    def multiply_then_add(self, x: Tensor, dtype: torch.dtype, residual: Tensor) -> Tensor | None:
+        fits = is_plain(residual, dtype) and residual.shape == (*x.shape[:-1], self.out_features)
+        # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
+        if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small):
+            return None
+        panels, bias = self.packed(dtype, self._for_panels)
+        return torch.ops.halfproof.linear.default(x, panels, bias, residual.contiguous())
+
+    @property
+    def _is_small(self) -> bool:
+        return self.in_features * self.out_features <= _SMALL_WEIGHT
+
+    def _plain(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        untuned = self._untuned(dtype)
         if self.tuning is None:
             return untuned
         return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
 
-    def _pack_untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        weight = self.weight.to(dtype)
-        if weight.numel() <= _SMALL_WEIGHT and not panels_obstacle(dtype):
-            panels = to_panels(weight)
-            offsets = self.weight.new_zeros(len(weight)) if self.bias is None else self.bias.clone()
+    def _untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        if self._is_small and not panels_obstacle(dtype):
+            panels, offsets = self.packed(dtype, self._for_panels)
             return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
-        weight = _reorder(weight)
-        bias = None if self.bias is None else self.bias.to(dtype).contiguous()
+        weight, bias = self.packed(dtype, self._for_primitive)
         return lambda x: _multiply(x.to(dtype), weight, bias)
+
+    def _for_panels(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        bias = self.weight.new_zeros(self.out_features) if self.bias is None else self.bias.clone()
+        return to_panels(self.weight.to(dtype)), bias
+
+    def _for_primitive(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        bias = None if self.bias is None else self.bias.to(dtype).contiguous()
+        return _reorder(self.weight.to(dtype)), bias
 
 
 def _reorder(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
 
 
-def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+def _multiply(
+    rows: Tensor, weight: Tensor, bias: Tensor | None, then: str = "none", form: str = ""
+) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, then, [], form)
+
+
+@cache
+def _has_amx() -> bool:
+    return bool(torch.cpu._is_amx_tile_supported())
 
 
 @cache

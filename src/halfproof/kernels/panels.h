@@ -24,6 +24,11 @@ template <typename T>
 class Scratch {
  public:
   explicit Scratch(int64_t size) : memory_(c10::GetCPUAllocator()->allocate(size * sizeof(T))) {}
+  static Scratch zeros(int64_t size) {
+    Scratch scratch(size);
+    std::memset(scratch.memory_.get(), 0, size * sizeof(T));
+    return scratch;
+  }
   T* at(int64_t offset) const { return static_cast<T*>(memory_.get()) + offset; }
 
  private:
@@ -66,6 +71,8 @@ template <typename T>
 void finish_multiplying() {
   at::native::cpublas::brgemm_release(kPairInterleaved<T>);
 }
+
+using Optional = std::optional<at::Tensor>;
 
 // Checks the tensor's size, since a kernel trusts it from here on.
 template <typename T>

@@ -9,6 +9,16 @@ from torch import Tensor, nn
 Packed = TypeVar("Packed")
 
 
+def ambient_dtype() -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+
+
+def is_plain(x: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a kernel that computes in `dtype` can read it."""
+    dense = x.is_cpu and x.layout == torch.strided and not x.is_nested
+    return dense and x.numel() > 0 and x.dtype in (dtype, torch.float32)
+
+
 class Tuned(nn.Module):
     """A faster forward pass for a stock module. Its parameters, name and hooks stay as they are.
 
@@ -23,14 +33,9 @@ class Tuned(nn.Module):
 
     def usable_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype | None:
         """The dtype to run the tuned operator in, or None for the stock one."""
-        lowered = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if lowered else torch.float32
+        dtype = ambient_dtype()
         usable = (
-            x.is_cpu
-            and x.layout == torch.strided
-            and not x.is_nested
-            and x.numel() > 0
-            and x.dtype in (dtype, torch.float32)
+            is_plain(x, dtype)
             and weight.numel() > 0
             and weight.dtype == torch.float32
             and not self.training
@@ -42,10 +47,14 @@ class Tuned(nn.Module):
         """`pack(dtype)`, remembered until the weights change, as after `load_state_dict`."""
         stamp = [(w.data_ptr(), w._version) for w in self._parameters.values() if w is not None]
         remembered = self.__dict__.setdefault("_packed", {})
-        if dtype not in remembered or remembered[dtype][0] != stamp:
+        key = dtype, pack.__name__
+        if key not in remembered or remembered[key][0] != stamp:
             with torch.no_grad():
-                remembered[dtype] = stamp, pack(dtype)
-        return remembered[dtype][1]
+                remembered[key] = stamp, pack(dtype)
+        return remembered[key][1]
+
+    def forget_packed(self) -> None:
+        self.__dict__.pop("_packed", None)
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are opaque and tied to this CPU, so a copy packs its own."""

@@ -72,7 +72,7 @@ FORMULAS: dict[str, Formula] = {
         _matrix_product(1),
     ),
     **_each("aten::linear aten::mkldnn_linear mkldnn::_linear_pointwise", _linear),
-    "halfproof::linear": _linear,
+    **_each("halfproof::linear torch_ipex::ipex_linear torch_ipex::ipex_MKLSGEMM", _linear),
     **_each(
         "aten::convolution aten::_convolution aten::mkldnn_convolution aten::cudnn_convolution "
         "mkldnn::_convolution_pointwise",
@@ -81,7 +81,7 @@ FORMULAS: dict[str, Formula] = {
     **_each(
         "aten::_scaled_dot_product_flash_attention_for_cpu "
         "aten::_scaled_dot_product_flash_attention aten::_scaled_dot_product_efficient_attention "
-        "aten::_scaled_dot_product_cudnn_attention",
+        "aten::_scaled_dot_product_cudnn_attention halfproof::attention",
         _attention,
     ),
     "aten::mkldnn_rnn_layer": _recurrent(lambda args: args[1:3]),
@@ -99,7 +99,7 @@ _PRODUCT_WORDS = frozenset(
 _KNOWN_WITHOUT_PRODUCTS = frozenset(
     {"halfproof::viterbi", "mkldnn::_reorder_linear_weight", "aten::linalg_vector_norm"}
     | {"aten::_cudnn_rnn_flatten_weight", "aten::_thnn_fused_gru_cell"}
-    | {"aten::_thnn_fused_lstm_cell"}
+    | {"aten::_thnn_fused_lstm_cell", "halfproof::gelu", "halfproof::gelu_backward"}
 )
 
 

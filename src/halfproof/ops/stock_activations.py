@@ -1,4 +1,4 @@
-"""PyTorch's activations, their references, and the known faults of its CPU kernels."""
+"""PyTorch's activations and our GELU, their references, and their CPU kernels' known faults."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfproof.kernels.gelu import gelu
 from halfproof.ops.activation import Activation, Finding, Function
 from halfproof.tensors import DTYPES
 
@@ -106,6 +107,23 @@ _MISH = [
     Finding(_CANCELS, "backward", _between(-1.25, -1.1), 1e-6),  # the gradient is 0 at -1.19
 ]
 
+_OWN_GELU = [
+    *(
+        Finding("the far tail is cut to 0", direction, _between(-11, -9.9), 2e-35, ["bf16"])
+        for direction in ("forward", "backward")
+    ),
+    Finding(_CANCELS, "backward", _between(-0.8, -0.7), 1e-7),  # the gradient is 0 at -0.75
+]
+_ROUGH = "fast math has a rougher exponential and reciprocal"
+_OWN_FAST_GELU = [
+    *_OWN_GELU,
+    Finding(
+        "fast math flushes subnormals", "forward", _between(-2 * _TINY, 2 * _TINY), _TINY, ["bf16"]
+    ),
+    Finding(_ROUGH, "forward", _between(-10, 6), 2e-4),
+    Finding(_ROUGH, "backward", _between(-10, 6), 3e-4),
+]
+
 ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
     {
         activation.name: activation
@@ -114,6 +132,8 @@ ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
             Activation("relu-onednn", _relu_on_onednn, F.relu, _ONEDNN_RELU, needs_onednn=True),
             Activation("gelu", F.gelu, _gelu, _GELU),
             Activation("gelu-tanh", partial(F.gelu, approximate="tanh"), _gelu_tanh, _GELU_TANH),
+            Activation("hp.gelu", gelu, _gelu_tanh, _OWN_GELU),
+            Activation("hp.gelu-fast", partial(gelu, fast_math=True), _gelu_tanh, _OWN_FAST_GELU),
             Activation("sigmoid", torch.sigmoid, _sigmoid, _SIGMOID),
             Activation("tanh", torch.tanh, _tanh, _TANH),
             Activation("silu", F.silu, F.silu, _SILU),

@@ -1,0 +1,83 @@
+"""GELU for CUDA. gelu.cpp explains the arithmetic."""
+
+from contextlib import nullcontext
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# 8 values for each thread: one 16-byte load of halves, when the sizes and pointers allow it.
+WARPS = 4
+BLOCK = WARPS * 32 * 8
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def gelu_kernel(
+    x_pointer: tl.tensor,
+    bias_pointer: tl.tensor,
+    upstream_pointer: tl.tensor,
+    y_pointer: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    HAS_BIAS: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    APPROXIMATE: tl.constexpr,
+    WIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    block = tl.program_id(0)
+    if WIDE:  # 64-bit offsets make the remainder below slow, so only huge tensors get them
+        block = block.to(tl.int64)
+    at = block * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    x = tl.load(x_pointer + at, inside).to(tl.float32)
+    if HAS_BIAS:
+        x += tl.load(bias_pointer + at % width, inside)
+
+    clamped = tl.where(x < -9.9, -9.9, tl.where(x > 6.0, 6.0, x))  # a NaN stays
+    square = clamped * clamped
+    u = clamped * (0.7978845608 + 0.0356774081 * square)
+    if APPROXIMATE:
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [u], dtype=tl.float32, is_pure=True, pack=1
+        )
+        gate = 0.5 + 0.5 * tanh
+        rest = 0.5 - 0.5 * tanh
+    else:
+        odds = tl.exp(-2.0 * u)
+        gate = 1.0 / (1.0 + odds)
+        rest = odds * gate
+
+    if BACKWARD:
+        slope = gate * (1.0 + rest * clamped * (1.5957691216 + 0.2140644488 * square))
+        y = tl.where(x < -9.9, 0.0, slope) * tl.load(upstream_pointer + at, inside).to(tl.float32)
+    else:
+        y = tl.where(x < -9.9, 0.0, x * gate)
+    tl.store(y_pointer + at, y.to(y_pointer.dtype.element_ty), inside)
+
+
+def launch(x: Tensor, bias: Tensor | None, upstream: Tensor | None, fast_math: bool) -> Tensor:
+    """Takes contiguous tensors: on a GPU, or on the CPU under TRITON_INTERPRET=1."""
+    y, count = torch.empty_like(x), x.numel()
+    if not count:
+        return y
+    has_tanh = (
+        x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device) >= (7, 5)
+    )
+    with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
+        gelu_kernel[(triton.cdiv(count, BLOCK),)](
+            x,
+            x if bias is None else bias,
+            x if upstream is None else upstream,
+            y,
+            count,
+            count if bias is None else len(bias),
+            HAS_BIAS=bias is not None,
+            BACKWARD=upstream is not None,
+            APPROXIMATE=fast_math and has_tanh,
+            WIDE=count + BLOCK >= 2**31,
+            BLOCK=BLOCK,
+            num_warps=WARPS,
+        )
+    return y

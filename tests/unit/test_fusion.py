@@ -1,0 +1,177 @@
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import halfproof as hp
+from halfproof.kernels.attention import fused_attention
+from halfproof.kernels.panels import panels_obstacle
+from models.bert_block import BertBlock, BlockConfig
+
+WIDTH = 288  # wide enough for oneDNN's own primitive
+both_precisions = pytest.mark.parametrize(
+    ("precision", "tolerance"), [("fp32", 2e-5), ("bf16", 0.06)]
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_supported(request):
+    torch.manual_seed(0)
+    if "bf16" in request.node.name and (obstacle := panels_obstacle(torch.bfloat16)):
+        pytest.skip(obstacle)
+
+
+def operators(model, *args, **kwargs):
+    with torch.profiler.profile() as profile:
+        model(*args, **kwargs)
+    return Counter(event.name for event in profile.events())
+
+
+class Custom(nn.Module):
+    def __init__(self, code):
+        super().__init__()
+        self.linear, self.code = nn.Linear(WIDTH, WIDTH), code
+
+    def forward(self, x, switch=False):
+        return self.code(self.linear, x.clone(), switch)
+
+
+@both_precisions
+def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(precision, tolerance):
+    block, x = BertBlock(BlockConfig(WIDTH, 4, 600)).eval(), torch.randn(3, 70, WIDTH)
+    fast = hp.optimize(block, precision)
+    first = fast(x)
+    torch.testing.assert_close(first, block(x), atol=tolerance, rtol=0)
+    assert torch.equal(fast(x), first)
+    ran = operators(fast, x)
+    assert ran["halfproof::linear"] + ran["mkldnn::_linear_pointwise"] == 4
+    assert (ran["halfproof::attention"], ran["aten::gelu"]) == (1, 0)
+    assert ran["aten::add"] == (2 if torch.cpu._is_amx_tile_supported() else 0)
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_each_form_of_gelu_stays_itself(form):
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(form)), 3 * torch.randn(40, WIDTH)
+    fast = hp.optimize(model, "fp32")
+    torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)  # the forms differ by 5e-4
+    assert operators(fast, x)["aten::gelu"] == 0
+
+
+def used_twice(linear, x, switch):
+    h = linear(x)
+    return F.gelu(h) * h if switch else F.gelu(h)
+
+
+def returned_too(linear, x, switch):
+    h = linear(x)
+    return x + h, h if switch else x
+
+
+def input_overwritten(linear, x, switch):
+    h = linear(x)
+    y = F.gelu(h)
+    x[:] = 0
+    return y + h if switch else y
+
+
+def other_branch(linear, x, switch):
+    return linear(x).T.tanh() if switch else F.gelu(linear(x))
+
+
+def broadcast_or_scaled(linear, x, switch):
+    return torch.add(linear(x), x, alpha=2) + (linear(x) + x[0]) if switch else linear(x) + x
+
+
+def added_to_itself(linear, x, switch):
+    h = linear(x)
+    return h + (h if switch else x)
+
+
+def two_products_summed(linear, x, switch):
+    h = linear(x)
+    return F.gelu(h) + (linear(-x) + h if switch else 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        used_twice,
+        returned_too,
+        input_overwritten,
+        other_branch,
+        broadcast_or_scaled,
+        added_to_itself,
+        two_products_summed,
+    ],
+)
+@pytest.mark.parametrize("switches", [(False, False, True, False), (True, True, False, True)])
+def test_code_that_needs_the_unfused_product_gets_it(code, switches):
+    model, x = Custom(code), torch.randn(5, WIDTH)
+    fast = hp.optimize(model, "fp32")
+    for switch in switches:
+        torch.testing.assert_close(fast(x, switch), model(x, switch), atol=2e-5, rtol=1e-5)
+
+
+def test_a_hook_that_keeps_a_layers_output_gets_its_values():
+    model, x, kept = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()), torch.randn(5, WIDTH), []
+    fast = hp.optimize(model, "fp32")
+    fast(x)
+    fast[0].register_forward_hook(lambda module, args, output: kept.append(output))
+    fast(x)
+    torch.testing.assert_close(kept[0], model[0](x))
+
+
+@both_precisions
+@settings(derandomize=True, deadline=None, database=None, max_examples=80)
+@given(
+    queries=st.sampled_from([1, 5, 64, 70]),
+    keys=st.sampled_from([1, 3, 16, 33, 65, 130]),
+    size=st.sampled_from([1, 7, 32, 64, 80]),
+    mask=st.sampled_from([None, "padding", "boolean", "additive"]),
+    scale=st.sampled_from([None, 0.1]),
+)
+def test_attention_matches_stock(precision, tolerance, queries, keys, size, mask, scale):
+    torch.manual_seed(0)
+    query = torch.randn(2, queries, 3, size).transpose(1, 2)
+    key, value = torch.randn(2, 2, 3, keys, size)
+    mask = {
+        None: None,
+        "padding": (torch.arange(keys) < torch.tensor([[0], [2]]))[:, None, None],
+        "boolean": torch.rand(queries, keys) < 0.7,
+        "additive": torch.randn(3, queries, keys).masked_fill(torch.rand(keys) < 0.2, -torch.inf),
+    }[mask]
+    with torch.autocast("cpu", enabled=precision == "bf16"):
+        found = fused_attention(query, key, value, mask, scale=scale)
+    expected = F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
+
+
+def test_attention_passes_nan_on_and_leaves_other_kinds_to_stock():
+    query, key, value = torch.randn(3, 2, 2, 20, 8)
+    key[0, 1, 17, 0] = torch.nan
+    broken = fused_attention(query, key, value).isnan()
+    assert broken[0, 1].all()
+    assert broken.sum() == broken[0, 1].numel()
+    assert fused_attention(query, key, value, is_causal=True) is None
+    assert fused_attention(query, key[:, :1], value[:, :1], enable_gqa=True) is None
+
+
+@both_precisions
+@pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra"])
+def test_hugging_face_encoders_are_fused_and_unchanged(precision, tolerance, family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": 4, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(family, vocab_size=50, **sizes)
+    model = transformers.AutoModel.from_config(config).eval()
+    ids = torch.randint(3, 50, (2, 9))
+    inputs = {"input_ids": ids, "attention_mask": torch.arange(9) < torch.tensor([[9], [4]])}
+    fast = hp.optimize(model, precision)
+    for _ in range(2):
+        found, expected = fast(**inputs).last_hidden_state, model(**inputs).last_hidden_state
+        torch.testing.assert_close(found.float(), expected, atol=tolerance, rtol=0)
+    ran = operators(fast, **inputs)
+    assert (ran["halfproof::attention"], ran["aten::gelu"], ran["aten::addmm"]) == (1, 0, 0)
