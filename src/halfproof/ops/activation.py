@@ -1,7 +1,7 @@
 """An activation, and its check on every value of a 16-bit format."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -48,6 +48,8 @@ class Activation:
 
     backward: False for a function that has no gradient.
     needs_onednn: it runs only on a CPU for which oneDNN has the precision.
+    shape: of the input that it is timed on.
+    rivals: other functions to time in turn with it, by name.
     """
 
     name: str
@@ -57,6 +59,11 @@ class Activation:
     _: KW_ONLY
     backward: bool = True
     needs_onednn: bool = False
+    shape: tuple[int, ...] = (
+        56 * 32,
+        4096,
+    )  # 56 sequences of 32 tokens in BERT-large's feed-forward
+    rivals: Mapping[str, Function] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if not (callable(self.function) and callable(self.reference)):

@@ -36,6 +36,7 @@ class OpResult(Result):
     bound: str | None = None  # "memory" or "arithmetic"
     speedup: Speedup | None = None  # over FP32
     nhwc_speedup: Speedup | None = None  # over NCHW
+    rivals: dict[str, float | None] = field(default_factory=dict)  # seconds a call, its own first
     samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a call
     baseline_samples: tuple[float, ...] = field(default=(), repr=False)
 

@@ -17,13 +17,13 @@ from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigaby
 from halfproof.ops.operands import filled
 from halfproof.ops.peak import bound, peak
 from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
+from halfproof.ops.rivals import time_rivals
 from halfproof.ops.shapes import Convolution, Product
 from halfproof.tensors import DTYPES
 from halfproof.variant import Variant
 
 Judged = tuple[Ruling, dict[str, Any]]  # with the result's fields that hold the evidence
 
-_ACTIVATION_SHAPE = (56 * 32, 4096)  # 56 sequences of 32 tokens, inside BERT-large's feed-forward
 _ACTIVATION_VALUES = (-4.0, 4.0)
 
 
@@ -32,10 +32,13 @@ def time_activation(
 ) -> Judged:
     device = torch.device(variant.device)
     fp32, low = (
-        partial(op.function, filled(_ACTIVATION_SHAPE, dtype, device, 0, _ACTIVATION_VALUES))
+        partial(op.function, filled(op.shape, dtype, device, 0, _ACTIVATION_VALUES))
         for dtype in (torch.float32, DTYPES[variant.precision])
     )
-    return _beside_fp32(race(fp32, low, device, budget.left), min_speedup)
+    ruling, evidence = _beside_fp32(race(fp32, low, device, budget.left), min_speedup)
+    if op.rivals:
+        evidence |= time_rivals({"This": op.function, **op.rivals}, *low.args)
+    return ruling, evidence
 
 
 def time_product(

@@ -53,7 +53,10 @@ def details(rows: Sequence[Row]) -> Iterator[Table]:
         first = group[0]
         title = f"{_NAMES[first['op']]} at {first['precision'].upper()} on {first['device']}"
         if first["op"] == "activation":
-            yield _activations(title, _red_first(group))
+            if alone := [row for row in group if not row["rivals"]]:
+                yield _activations(title, _red_first(alone))
+            if raced := [row for row in group if row["rivals"]]:
+                yield _rivals(f"{title}, beside their rivals (ms)", raced)
         else:
             yield _products(title, _red_first(group))
 
@@ -64,7 +67,8 @@ def notes(rows: Sequence[Row]) -> list[str]:
     for row in rows:
         if row["verdict"] == Verdict.SKIPPED and not row["errors"]:
             lines.append(_explained(row))
-    lines += [f"{_name(row)}: known: {text}." for row in rows for text in row["findings"]]
+    alone = [row for row in rows if not row["rivals"]]  # a sweep would repeat them for each size
+    lines += [f"{_name(row)}: known: {text}." for row in alone for text in row["findings"]]
     lines += [f"{row['case']}: {warning}" for row in rows for warning in row["warnings"]]
     return list(dict.fromkeys(lines))
 
@@ -82,6 +86,17 @@ def _activations(title: str, rows: Sequence[Row]) -> Table:
             lines.append([row["case"], direction, *error, special, "", verdict_of(row)])
     headers = ["", "", "Worst ulps", "At", "Special values", "Over FP32", "Verdict"]
     return _without_empty_columns(Table(title, headers, lines))
+
+
+def _rivals(title: str, rows: Sequence[Row]) -> Table:
+    names = list(dict.fromkeys(name for row in rows for name in row["rivals"]))
+
+    def times(row: Row) -> list[str]:
+        seconds = (row["rivals"].get(name) for name in names)
+        return [formatted(each and each * 1e3, ",.3f") for each in seconds]
+
+    lines = [[row["case"], *times(row), verdict_of(row)] for row in rows]
+    return Table(title, ["", *names, "Verdict"], lines)
 
 
 def _products(title: str, rows: Sequence[Row]) -> Table:

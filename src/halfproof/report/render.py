@@ -17,6 +17,8 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
     blocks += map(terminal_table, tables.details(rows))
     if each_operator:
         blocks += [*map(terminal_table, operators.details(ops)), _lines(operators.notes(ops))]
+    else:
+        blocks += map(terminal_table, operators.details([op for op in ops if op["rivals"]]))
     if ops:
         blocks += [terminal_table(operators.overview(ops)), _lines(operators.remarks(ops))]
     if rows:

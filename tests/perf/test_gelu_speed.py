@@ -1,0 +1,40 @@
+"""Fast GELU beside its rivals, on 56 sequences of L tokens in BERT-large's feed-forward."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import halfproof as hp
+
+QUICK = (30, 37, 48)
+LENGTHS = (*range(30, 50), 64, 96, 128, 192, 256, 384, 512)
+
+
+def formula(x):
+    wide = x.float()
+    return (0.5 * wide * (1 + torch.tanh(0.79788456 * wide * (1 + 0.044715 * wide * wide)))).to(x)
+
+
+RIVALS = {
+    "Plain": hp.gelu,
+    "Stock": hp.ACTIVATIONS["gelu-tanh"].function,
+    "JIT GELU": torch.compile(formula, dynamic=True),
+    "A copy": torch.clone,
+}
+
+
+def fast_gelu(length):
+    fast = hp.ACTIVATIONS["hp.gelu-fast"]
+    return replace(fast, name=f"{fast.name} 56x{length}", shape=(56 * length, 4096), rivals=RIVALS)
+
+
+@hp.parametrize(*map(fast_gelu, QUICK))
+def test_gelu(trial, benchmark):
+    trial.assert_speedup(benchmark)
+
+
+@pytest.mark.nightly
+@hp.parametrize(*(fast_gelu(length) for length in LENGTHS if length not in QUICK))
+def test_gelu_at_every_length(trial, benchmark):
+    trial.assert_speedup(benchmark)
