@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gate test
+.PHONY: gate test test-ipex bench
 
 gate: .venv/installed
 	$(BIN)/pytest -m bf16 --benchmark-json out.json
@@ -11,6 +11,21 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --benchmark-disable
+
+test-ipex: .venv-ipex/installed
+	.venv-ipex/bin/pytest --benchmark-disable --halfproof-backend=native,onednn,ipex \
+		tests/accuracy tests/perf $(addprefix tests/unit/test_,ipex.py gru.py crf.py fusion.py)
+
+# OpenVINO goes in without its one other dependency, which sends usage data.
+bench: .venv/installed
+	$(BIN)/pip install --quiet onnx onnxruntime
+	$(BIN)/pip install --quiet --no-deps openvino
+	$(BIN)/python -m benchmarks.peers
+
+.venv-ipex/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-ipex
+	.venv-ipex/bin/pip install --quiet --editable '.[ipex]' hypothesis
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -6,7 +6,7 @@ from halfproof.errors import UsageError
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 MODES = ("autocast", "cast")
-BACKENDS = ("native", "onednn")
+BACKENDS = ("native", "onednn", "compile", "ipex")
 DEVICES = ("cpu", "cuda")
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 
 from tqdm import tqdm
@@ -10,6 +11,7 @@ from halfproof.backends.plan import Plan
 from halfproof.batch import Batch
 from halfproof.case import Case
 from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip_case, result_fields
+from halfproof.checks.own_process import where_it_is_safe
 from halfproof.checks.reproduce import with_reproduction
 from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
@@ -46,7 +48,10 @@ def run_accuracy(
     require_fraction("max_drop", as_share(max_drop))
     if skipped := reason_to_skip_case(case, variant):
         return AccuracyResult(**result_fields(case, variant, skipped))
+    return where_it_is_safe(variant, partial(_measure, case, variant, max_drop, progress))
 
+
+def _measure(case: Case, variant: Variant, max_drop: Limit, progress: bool) -> AccuracyResult:
     with open_bench(case, variant) as bench:
         batches = case.batches()
         first = next(batches)

@@ -60,6 +60,8 @@ def open_bench(case: Case, variant: Variant) -> Iterator[Bench]:
 def reason_to_skip(variant: Variant) -> Ruling | None:
     if variant.device_type not in BACKENDS[variant.backend].devices:
         return Ruling(Cause.UNAVAILABLE, f"{variant.backend} does not run on {variant.device}.")
+    if obstacle := BACKENDS[variant.backend].obstacle():
+        return Ruling(Cause.UNAVAILABLE, obstacle)
     if not machine.has_device(torch.device(variant.device)):
         return Ruling(Cause.NO_HARDWARE, f"this machine has no {variant.device} device.")
     return None
@@ -70,9 +72,8 @@ def reason_to_skip_case(case: Case, variant: Variant) -> Ruling | None:
         raise UsageError(f"Expected an hp.Case, not a {type(case).__name__}.")
     if skipped := reason_to_skip(variant):
         return skipped
-    if case.skip_emulated and not machine.is_native(
-        variant.precision, torch.device(variant.device)
-    ):
+    needs_hardware = case.skip_emulated or not BACKENDS[variant.backend].emulates
+    if needs_hardware and not machine.is_native(variant.precision, torch.device(variant.device)):
         return Ruling(
             Cause.NO_HARDWARE, f"this {variant.device} only emulates {variant.precision}."
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from statistics import median
 
@@ -17,6 +18,7 @@ from halfproof.checks.bench import (
     reason_to_skip_case,
     result_fields,
 )
+from halfproof.checks.own_process import where_it_is_safe
 from halfproof.checks.reproduce import with_reproduction
 from halfproof.errors import UsageError
 from halfproof.judge.limits import require_positive
@@ -64,11 +66,15 @@ def run_speed(
     require_positive("budget", budget)
     if skipped := reason_to_skip_case(case, variant):
         return SpeedResult(**result_fields(case, variant, skipped))
+    measure = partial(_measure, case, variant, min_speedup, budget if timed else None)
+    return where_it_is_safe(variant, measure)
 
+
+def _measure(case: Case, variant: Variant, min_speedup: float, budget: float | None) -> SpeedResult:
     with open_bench(case, variant) as bench:
         variant = replace(variant, threads=torch.get_num_threads())
         try:
-            result = _race(case, variant, bench, min_speedup, budget if timed else None)
+            result = _race(case, variant, bench, min_speedup, budget)
         except CandidateError as error:
             fields = result_fields(case, variant, Ruling(Cause.ERROR, str(error)))
             result = SpeedResult(**fields, module=error.module)

@@ -58,6 +58,7 @@ def run_diagnosis(
     case: Case, variant: Variant, max_drop: Limit, max_experiments: int, progress: bool
 ) -> Diagnosis:
     require_one_of("precision to diagnose", variant.precision, ("bf16", "fp16"))
+    require_one_of("backend to diagnose", variant.backend, ("native", "onednn"))
     require_fraction("max_drop", as_share(max_drop))
     require_positive("max_experiments", max_experiments)
     if skipped := reason_to_skip_case(case, variant):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfproof.backends.forwards import inside_kept_module
@@ -28,7 +29,8 @@ class Audit:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watching can change what runs, so never score or time a watched pass."""
-        with every_module_called(), _Counting(self):
+        # Compiled code is opaque, but its products have the dtypes of the eager code's.
+        with torch.compiler.set_stance("force_eager"), every_module_called(), _Counting(self):
             yield
 
 

@@ -48,6 +48,7 @@ def describe_machine() -> dict[str, Any]:
         "native": [name for name in _INSTRUCTIONS if is_native(name, torch.device("cpu"))],
         "onednn_max_isa": _onednn_cap(),
         "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
+        "tf32": False,  # every measurement switches it off, whatever the process had set
         "system": f"{platform.system()} {platform.machine()}",
         "versions": {
             "halfproof": version("halfproof"),

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from time import perf_counter as clock
 
@@ -36,18 +36,31 @@ class Stopwatch:
         gc.disable()
         try:
             with runner.blamed():
-                start = self._now()
+                stop = _start_timing(runner.device)
                 for args, kwargs in calls:
                     runner.model(*args, **kwargs)
-                return (self._now() - start) / self.passes
+                return stop() / self.passes
         finally:
             if collecting:
                 gc.enable()
 
-    def _now(self) -> float:
-        if self._runner.device.type == "cuda":
-            torch.cuda.synchronize(self._runner.device)  # launches return before the work is done
-        return clock()
+
+def _start_timing(device: torch.device) -> Callable[[], float]:
+    """Returns a function that gives the seconds since now, once the device has done its work."""
+    if device.type != "cuda":
+        start = clock()
+        return lambda: clock() - start
+    torch.cuda.synchronize(device)
+    stream = torch.cuda.current_stream(device)
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    first.record(stream)
+
+    def stop() -> float:
+        last.record(stream)
+        last.synchronize()
+        return first.elapsed_time(last) / 1e3
+
+    return stop
 
 
 def warm_up(*stopwatches: Stopwatch) -> None:

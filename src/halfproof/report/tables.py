@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from halfproof.choices import MODES
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.document import Document, Row
 
@@ -32,7 +33,7 @@ def header(document: Document) -> list[str]:
     return [
         f"CPU: {machine['cpu']}, {_count(machine['cores'], 'core')}",
         f"Low-precision instructions: {instructions}",
-        *(f"GPU: {gpu}" for gpu in machine["gpus"]),
+        *(f"GPU: {gpu}, with TF32 off" for gpu in machine["gpus"]),
         ", ".join(f"{name} {number}" for name, number in machine["versions"].items() if number),
         *(f"Fallback at {fallback}" for fallback in dict.fromkeys(fallbacks)),
     ]
@@ -175,7 +176,7 @@ def _candidate(rows: Sequence[Row]) -> str:
 
 
 def _path(row: Row) -> str:
-    has_mode = row["precision"] != "fp32" and row["backend"] == "native"
+    has_mode = row["precision"] != "fp32" and row["mode"] in MODES
     kept = f" + {len(row['plan']['keep_fp32'])} in FP32" if row["plan"] else ""
     fallback = " (fallback)" if row["fallbacks"] else ""
     return f"{row['backend']}{' ' + row['mode'] if has_mode else ''}{kept}{fallback}"

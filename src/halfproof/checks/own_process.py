@@ -1,0 +1,27 @@
+"""Runs a check in a process of its own, for a backend that changes PyTorch for good."""
+
+from collections.abc import Callable
+from pickle import PicklingError
+from typing import TypeVar
+
+from joblib.externals.loky import ProcessPoolExecutor
+
+from halfproof.backends import BACKENDS
+from halfproof.errors import UsageError
+from halfproof.variant import Variant
+
+Outcome = TypeVar("Outcome")
+
+
+def where_it_is_safe(variant: Variant, check: Callable[[], Outcome]) -> Outcome:
+    if not BACKENDS[variant.backend].needs_own_process:
+        return check()
+    # Unlike multiprocessing, loky can send lambdas, and does not run the caller's script again.
+    with ProcessPoolExecutor(max_workers=1) as worker:
+        try:
+            return worker.submit(check).result()
+        except PicklingError as error:
+            raise UsageError(
+                f"The {variant.backend} backend runs in its own process, but the case cannot be "
+                "pickled. Give the model and the data as functions."
+            ) from error
