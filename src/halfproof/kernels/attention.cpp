@@ -47,12 +47,18 @@ void pack_key(const T* key, int64_t index, int64_t size, int64_t depth, T* panel
   if (i < size) to[i * kPanel] = key[i];
 }
 
+// Takes the kTogether rows that are interleaved. `next` is null past the last one.
 template <typename T>
-void pack_value(const T* value, int64_t index, int64_t size, int64_t depth, T* panels) {
+void pack_values(const T* value, const T* next, int64_t index, int64_t size, int64_t depth,
+                 T* panels) {
   for (int64_t first = 0; first < size; first += kPanel) {
-    T* to = panels + place<T>(index, first, depth);
+    T* __restrict to = panels + place<T>(index, first, depth);
     const int64_t count = std::min(kPanel, size - first);
-    for (int64_t i = 0; i < count; ++i) to[i * kTogether<T>] = value[first + i];
+    if (kPairInterleaved<T> && next) {
+      for (int64_t i = 0; i < count; ++i) to[2 * i] = value[first + i], to[2 * i + 1] = next[first + i];
+    } else {
+      for (int64_t i = 0; i < count; ++i) to[i * kTogether<T>] = value[first + i];
+    }
   }
 }
 
@@ -85,6 +91,9 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
   const auto biases = bias ? std::optional(Heads<float>(*bias)) : std::nullopt;
   at::Tensor output = at::empty({batch, queries, heads, size}, query.options());
   T* y = output.data_ptr<T>();
+  const auto output_row = [&](int64_t head, int64_t index) {
+    return y + ((head / heads * queries + index) * heads + head % heads) * size;
+  };
 
   at::parallel_for(0, batch * heads, 1, [&](int64_t begin, int64_t end) {
     // Padding starts as zeros, and nothing writes over it.
@@ -97,7 +106,10 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
     for (int64_t head = begin; head < end; ++head) {
       for (int64_t i = 0; i < keys; ++i) {
         pack_key(k.row(head, i), i, size, size_depth, key_panels.at(0));
-        pack_value(v.row(head, i), i, size, key_depth, value_panels.at(0));
+      }
+      for (int64_t i = 0; i < keys; i += kTogether<T>) {
+        const T* next = i + 1 < keys ? v.row(head, i + 1) : nullptr;
+        pack_values(v.row(head, i), next, i, size, key_depth, value_panels.at(0));
       }
       for (int64_t first = 0; first < queries; first += kMaxRows) {
         const int64_t rows = std::min(kMaxRows, queries - first);
@@ -106,6 +118,12 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
         }
         multiply(rows, size_depth, key_columns, block.at(0), key_panels.at(0), scores.at(0));
         for (int64_t i = 0; i < rows; ++i) {
+          if (head + 1 < end) {  // a head's rows lie too far apart for the CPU to foresee
+            prefetch(q.row(head + 1, first + i), size);
+            prefetch(k.row(head + 1, (first + i) % keys), size);
+            prefetch(v.row(head + 1, (first + i) % keys), size);
+          }
+          prefetch(output_row(head, first + i), size);
           const float* row_bias = biases ? biases->row(head, first + i) : nullptr;
           scales[i] = exponentiate(scores.at(i * key_columns), row_bias, keys, scale,
                                    weights.at(i * key_depth));
@@ -114,8 +132,7 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
         for (int64_t i = 0; i < rows; ++i) {
           float* sum = sums.at(i * size_columns);
           for (int64_t j = 0; j < size; j += kLanes) store(sum + j, load(sum + j) * scales[i]);
-          const int64_t token = head / heads * queries + first + i;
-          convert(sum, size, y + (token * heads + head % heads) * size);
+          convert(sum, size, output_row(head, first + i));
         }
       }
     }

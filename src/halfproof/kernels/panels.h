@@ -66,6 +66,12 @@ void multiply(int64_t rows, int64_t depth, int64_t columns, const T* a, const T*
   }
 }
 
+// Into L2, where it does not push out what is being worked on.
+template <typename T>
+void prefetch(const T* first, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(first + i, 0, 2);
+}
+
 // A thread that multiplied must hand back the AMX tiles.
 template <typename T>
 void finish_multiplying() {
