@@ -26,7 +26,7 @@ def add_op_arguments(parser: argparse.ArgumentParser, precisions: str, seconds: 
     add("--memory", type=positive, default=2.0, help="GB a case; default: %(default)g")
 
 
-def listed_ops(source: str) -> list[Product]:
+def listed_ops(source: str, disabled: bool = False) -> list[Product]:
     if re.fullmatch(r".+:[^\W\d]\w*", source) and not Path(source).exists():
         from halfproof.commands.load_case import load_case
         from halfproof.ops.capture import capture_ops
@@ -35,4 +35,4 @@ def listed_ops(source: str) -> list[Product]:
             return capture_ops(load_case(source))
     from halfproof.ops.files.read import read_ops
 
-    return read_ops(source)
+    return read_ops(source, disabled=disabled)

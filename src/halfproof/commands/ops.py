@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
 
     if args.no_timing and args.min_speedup:
         raise UsageError("--min-speedup needs timing. Leave out --no-timing.")
-    ops = [op for op in listed_ops(args.file) if args.match in op.name]
+    ops = [op for op in listed_ops(args.file, args.disabled) if args.match in op.name]
     if not ops:
         raise UsageError(f"No case in {args.file} has {args.match!r} in its name.")
     if args.list:
@@ -59,17 +59,11 @@ def _rows(ops: Sequence[Product], args: argparse.Namespace) -> Iterator[Row]:
     from halfproof.ops.check import check_op, named_apart
     from halfproof.progress import progress_bar
 
-    def switched_off(op: Product) -> Product:
-        is_off = op.label.startswith("DISABLED_") and not args.disabled
-        return (
-            replace(op, unsupported="its label disables it; --disabled runs it") if is_off else op
-        )
-
     names = ("device", "threads", "min_speedup", "budget", "memory")
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += ["--disabled"] * args.disabled + ["--no-timing"] * args.no_timing
-    named = zip(ops, named_apart(map(switched_off, ops)), strict=True)
+    named = zip(ops, named_apart(ops), strict=True)
     cases = list(product(named, args.precision or ["bf16"]))
     for (listed, op), precision in progress_bar("Operators", True, cases):
         result = check_op(op, precision, timed=not args.no_timing, **options)

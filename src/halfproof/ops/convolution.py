@@ -70,7 +70,7 @@ class ConvolutionRun:
 
     def known_roundings(self, kernel: str) -> int:
         """PyTorch's own kernels keep a gradient's running total in the output's dtype."""
-        if not kernel.startswith("PyTorch Slow"):
+        if self.dtype == torch.float32 or not kernel.startswith("PyTorch Slow"):
             return 0
         steps = {"backward-data": prod(self.op.filter[2:]), "backward-filter": self.op.input[0]}
         return steps.get(self.op.direction, 0)

@@ -46,7 +46,7 @@ class GemmRun:
 
     def run_and_name(self) -> tuple[Tensor, str]:
         result, kernels = run_and_name(self, self.device)
-        return result, kernels or "BLAS"
+        return result, kernels or ("BLAS" if self.dtype == torch.float32 else "BLAS or PyTorch")
 
     def known_roundings(self, kernel: str) -> int:
         return 0

@@ -30,7 +30,8 @@ def stopwatch(call: Call, device: torch.device) -> Stopwatch:
 
 def race(baseline: Call, candidate: Call, device: torch.device, seconds: float) -> Iterator[Pair]:
     stopwatches = stopwatch(baseline, device), stopwatch(candidate, device)
-    warm_up(*stopwatches)
+    for watch in stopwatches:
+        warm_up(watch)  # each apart: one pass of a small size, after a large one, would run cold
     return interleave(*stopwatches, seconds)
 
 

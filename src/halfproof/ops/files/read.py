@@ -1,5 +1,6 @@
 """Picks the reader for a case file."""
 
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -12,17 +13,19 @@ from halfproof.ops.shapes import Product
 
 MAX_ENTRIES = 20_000
 
+_DISABLED = "its label disables it; --disabled runs it"
 _READERS = {
     **dict.fromkeys((".textproto", ".textpb", ".txtpb", ".pbtxt"), read_textproto),
     **dict.fromkeys((".yaml", ".yml", ".json"), read_list),
 }
 
 
-def read_ops(path: str | Path) -> list[Product]:
+def read_ops(path: str | Path, *, disabled: bool = False) -> list[Product]:
     """The GEMMs and convolutions in a file, one for each entry. Its suffix names the format.
 
     `.textproto` is nvidia_libs_test's, `.yaml` and `.json` are Tensile logic or halfproof's own
-    list, and any other file holds `rocblas-bench` lines.
+    list, and any other file holds `rocblas-bench` lines. Checks skip the entries labelled
+    `DISABLED_`, unless `disabled` is true.
     """
     path = Path(path)
     read = _READERS.get(path.suffix.lower(), read_bench_lines)
@@ -31,4 +34,10 @@ def read_ops(path: str | Path) -> list[Product]:
         raise UsageError(f"{path} lists no operators.")
     if len(ops) > MAX_ENTRIES:
         raise UsageError(f"{path} is over the limit of {MAX_ENTRIES:,} entries. Split it.")
-    return ops
+    return [_switched(op, on=disabled) for op in ops]
+
+
+def _switched(op: Product, on: bool) -> Product:
+    if op.label.startswith("DISABLED_") and op.unsupported in (None, _DISABLED):
+        return replace(op, unsupported=None if on else _DISABLED)
+    return op
