@@ -30,7 +30,7 @@ Paths = dict[str, Callable[[], Any]]
 Race = tuple[str, Tensor, Paths]  # its name, the right output, and the paths with ours first
 
 ROUNDS, CALLS = 15, 3
-# Each turn starts with untimed calls: the last path's threads spin for a while, and ours are asleep.
+# Each turn starts with untimed calls: the last path's threads still spin, and its own are asleep.
 SETTLING = 0.06
 
 

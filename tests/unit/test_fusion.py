@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
 
 import halfproof as hp
 from halfproof.kernels.attention import fused_attention
@@ -13,6 +14,7 @@ from halfproof.kernels.panels import panels_obstacle
 from models.bert_block import BertBlock, BlockConfig
 
 WIDTH = 288  # wide enough for oneDNN's own primitive
+SCRIPTED_RELU = torch.jit.CompilationUnit("def relu(x):\n    return x.relu_()\n").relu
 both_precisions = pytest.mark.parametrize(
     ("precision", "tolerance"), [("fp32", 2e-5), ("bf16", 0.06)]
 )
@@ -86,6 +88,27 @@ def broadcast_or_scaled(linear, x, switch):
     return torch.add(linear(x), x, alpha=2) + (linear(x) + x[0]) if switch else linear(x) + x
 
 
+def written_unseen(linear, x, switch):
+    return x + SCRIPTED_RELU(linear(x))
+
+
+def aliased_unseen(linear, x, switch):
+    h = linear(x)
+    alias = torch.autograd.Variable(h)
+    return (h + x) * alias
+
+
+def transposed_residual(linear, x, switch):
+    x = x.expand(2, *x.shape).clone().transpose(0, 1)
+    return (x + linear(x)).transpose(0, 1).view(-1, WIDTH)
+
+
+@torch.inference_mode()
+def kept_from_inference_mode(linear, x, switch):
+    h = linear(x)
+    return h + x, [h]
+
+
 def added_to_itself(linear, x, switch):
     h = linear(x)
     return h + (h if switch else x)
@@ -104,6 +127,10 @@ def two_products_summed(linear, x, switch):
         input_overwritten,
         other_branch,
         broadcast_or_scaled,
+        written_unseen,
+        aliased_unseen,
+        transposed_residual,
+        kept_from_inference_mode,
         added_to_itself,
         two_products_summed,
     ],
@@ -114,6 +141,27 @@ def test_code_that_needs_the_unfused_product_gets_it(code, switches):
     fast = hp.optimize(model, "fp32")
     for switch in switches:
         torch.testing.assert_close(fast(x, switch), model(x, switch), atol=2e-5, rtol=1e-5)
+
+
+def test_an_unrelated_write_in_place_leaves_bf16_results_the_same_on_every_call():
+    def code(linear, x, switch):
+        h = linear(x)
+        return F.relu(x + h, inplace=True)
+
+    fast, x = hp.optimize(Custom(code), "bf16"), torch.randn(5, WIDTH)
+    first, *later = (fast(x) for _ in range(4))
+    assert all(torch.equal(first, each) for each in later)
+
+
+@pytest.mark.parametrize("queries", [3, 8])
+def test_pytorchs_causal_masks_and_output_layout_are_respected(queries):
+    def code(linear, x, switch):
+        q, kv = x[..., :queries, :].clone(), x
+        masked = F.scaled_dot_product_attention(q, kv, kv, causal_lower_right(queries, 8))
+        return masked, F.scaled_dot_product_attention(q, kv, kv).view(6, queries, 4)
+
+    model, x = Custom(code), torch.randn(2, 3, 8, 4)
+    torch.testing.assert_close(hp.optimize(model, "fp32")(x), model(x))
 
 
 def test_a_hook_that_keeps_a_layers_output_gets_its_values():

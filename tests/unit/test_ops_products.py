@@ -164,6 +164,13 @@ def test_pytorchs_own_16_bit_total_is_a_finding_and_onednns_would_fail(monkeypat
     assert hp.check_op(op, "bf16").cause == "accuracy"
 
 
+@pytest.mark.parametrize("scale", [0, 0.7])
+def test_a_long_16_bit_total_does_not_excuse_a_wrong_gradient(monkeypatch, scale):
+    op = replace(CONVOLUTION, input=(1024, 32, 9, 8), direction="backward-filter")
+    monkeypatch.setattr(ConvolutionRun, "run_and_name", lambda r: (r() * scale, "PyTorch Slow2d"))
+    assert hp.check_op(op, "bf16").cause == "accuracy"
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_kernel_is_named_and_nothing_is_printed(capfd):
     assert hp.check_op(replace(CONVOLUTION, input=(32, 32, 9, 8)), "fp32").kernel[:7] == "oneDNN "

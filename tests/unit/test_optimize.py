@@ -1,3 +1,4 @@
+import copy
 import inspect
 
 import pytest
@@ -64,6 +65,19 @@ def test_strided_inputs_and_inference_mode():
     with torch.inference_mode():
         found = hp.optimize(model, "fp32")(x)
     torch.testing.assert_close(found, model(x))
+
+
+def test_weights_swapped_in_at_a_reused_address_are_packed_again():
+    fast, x = hp.optimize(nn.Linear(64, 64, bias=False), "fp32"), torch.eye(64)
+    for step in range(20):
+        found = torch.func.functional_call(fast, {"weight": torch.full((64, 64), float(step))}, x)
+        assert found.unique().tolist() == [step]
+
+
+def test_a_copy_made_in_inference_mode_works():
+    fast, x = hp.optimize(Scorer(), "fp32"), torch.randn(4, 6)
+    with torch.inference_mode():
+        torch.testing.assert_close(copy.deepcopy(fast)(x), fast(x))
 
 
 def test_a_layer_that_the_model_shields_from_autocast_stays_fp32():

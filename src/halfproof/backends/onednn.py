@@ -62,8 +62,8 @@ def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
     kind = type(module)
     leave_fast_path(module, ExitStack())
     if kind not in _TUNED:
-        customised = isinstance(module, nn.GRU | CRF) and not isinstance(module, Tuned)
-        return f"stock {kind.__name__} runs: subclasses are not fused" if customised else None
+        customised = isinstance(module, tuple(_TUNED)) and not isinstance(module, Tuned)
+        return f"stock {kind.__name__} runs: subclasses are not tuned" if customised else None
     # Pruning and weight norm recompute a weight in a hook, which packed weights would miss.
     if module._forward_pre_hooks or "forward" in vars(module):
         return f"stock {kind.__name__} runs where its forward pass is hooked or replaced"

@@ -1,7 +1,7 @@
 // Scaled dot-product attention for encoders, one head at a time. PyTorch's CPU kernel leaves its
 // BF16 products unpacked unless there is AMX, and then takes a fifth of a BERT block's time.
 #include <ATen/Parallel.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
 #include <cmath>
@@ -89,10 +89,10 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
   const int64_t key_depth = round_up(keys, kDepth), key_columns = round_up(keys, kPanel);
   const Heads<T> q(query), k(key), v(value);
   const auto biases = bias ? std::optional(Heads<float>(*bias)) : std::nullopt;
-  at::Tensor output = at::empty({batch, queries, heads, size}, query.options());
-  T* y = output.data_ptr<T>();
+  at::Tensor output = at::empty_like(query);  // stock keeps the query's layout too
+  const Heads<T> y(output);
   const auto output_row = [&](int64_t head, int64_t index) {
-    return y + ((head / heads * queries + index) * heads + head % heads) * size;
+    return const_cast<T*>(y.row(head, index));
   };
 
   at::parallel_for(0, batch * heads, 1, [&](int64_t begin, int64_t end) {
@@ -138,7 +138,7 @@ at::Tensor run_attention(const at::Tensor& query, const at::Tensor& key, const a
     }
     finish_multiplying<T>();
   });
-  return output.transpose(1, 2);
+  return output;
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfproof.kernels.panels import panels_obstacle
-from halfproof.kernels.tuned import ambient_dtype, is_plain
+from halfproof.kernels.tuned import ambient_dtype, is_dense, is_plain
 
 # Past this, a head's keys and values outgrow L2, and the stock kernel's tiling is the better plan.
 _MOST_KEYS = 1024
@@ -48,4 +48,5 @@ def fused_attention(
 
 
 def _is_mask(mask: Tensor, keys: int, dtype: torch.dtype) -> bool:
-    return mask.shape[-1:] == (keys,) and mask.dtype in (torch.bool, torch.float32, dtype)
+    is_readable = is_dense(mask) and mask.dtype in (torch.bool, torch.float32, dtype)
+    return is_readable and mask.shape[-1:] == (keys,)

@@ -4,7 +4,7 @@ While an optimized model runs, every torch call passes through `_Watcher`. When 
 output goes straight into a GELU or a residual sum, that is computed as one kernel, and the layer
 is marked. From then on a marked layer returns a placeholder, and its product is left to the fused
 kernel. If anything else touches the placeholder, it is first filled in and the mark withdrawn.
-Its values are NaN until then, so code that bypasses torch cannot quietly get a wrong result.
+Its values are NaN until then, so that code which bypasses torch fails loudly if it reads them.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from halfproof.backends.forwards import Forward
 from halfproof.kernels.attention import fused_attention
 from halfproof.kernels.linear import PackedLinear
+from halfproof.kernels.tuned import is_dense
 from halfproof.tensors import tensors_in
 
 _SUMS = (torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__)
@@ -29,7 +30,13 @@ _WRITES = frozenset(["__setitem__", "__set__", "__iadd__", "__isub__", "__imul__
 class Fusing(Forward):
     """Watching costs a little on every torch call, so it stops if the first pass fuses nothing."""
 
-    worthwhile: bool | None = None
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__(module, dtype)
+        parts = list(module.modules())
+        # Being watched turns off nn.MultiheadAttention's fast path, which should not come and go.
+        self.worthwhile = any(isinstance(part, nn.MultiheadAttention) for part in parts) or None
+        if any(isinstance(part, torch.jit.ScriptModule) for part in parts):  # its calls are unseen
+            self.worthwhile = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -38,7 +45,7 @@ class Fusing(Forward):
             watcher = _Watcher()
             with watcher:
                 outputs = self.__wrapped__(*args, **kwargs)
-            watcher.fill(list(watcher.owed))
+            watcher.finish()
         self.worthwhile = self.worthwhile or watcher.fused
         return outputs
 
@@ -73,14 +80,19 @@ class _Watcher(TorchFunctionMode):
             ):
                 return args[0]
             (output, product), self._latest = self._latest, None
-            if (fused := self._fuse(output, product, func, args, kwargs)) is not None:
+            intact = output in self.owed or not _touched_unseen(output)
+            if intact and (fused := self._fuse(output, product, func, args, kwargs)) is not None:
                 if not product.layer.defers:
                     product.layer.forget_packed()  # the unfused layout is no longer needed
                 self.fused = product.layer.defers = True
                 return fused
             self.fill([output])
+            product.layer.may_fuse = False  # so later calls skip all this
         if self.owed:
-            self.fill(list(self.owed if _may_write(func, kwargs) else tensors_in((args, kwargs))))
+            operands = list(tensors_in((args, kwargs)))
+            self.fill(operands)
+            if _may_write(func, kwargs):
+                self.fill([key for key, owed in self.owed.items() if _overlaps(owed.x, operands)])
 
         if func is PackedLinear.forward:
             return self._linear(*args)
@@ -90,15 +102,21 @@ class _Watcher(TorchFunctionMode):
             return attended
         return func(*args, **kwargs)
 
+    def finish(self) -> None:
+        if self._latest:
+            self._latest[1].layer.may_fuse = False
+        self.fill(list(self.owed))
+
     def fill(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
             if product := self.owed.pop(tensor, None):
-                tensor.set_(product.layer.multiply(product.x, product.dtype))
+                with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                    tensor.set_(product.layer.multiply(product.x, product.dtype))
                 product.layer.defers = product.layer.may_fuse = False
 
     def _linear(self, layer: PackedLinear, x: Tensor) -> Tensor:
         dtype = layer.dtype_for(x)
-        if dtype is None or not layer.may_fuse or layer.tuning:
+        if dtype is None or not layer.may_fuse or layer.is_tuned_for(x, dtype):
             return PackedLinear.forward(layer, x)
         product = _Product(layer, x, dtype)
         if layer.defers:
@@ -107,7 +125,8 @@ class _Watcher(TorchFunctionMode):
             )
             self.owed[output] = product
         else:
-            output = layer.multiply(x, dtype)
+            with torch.inference_mode(False), torch.no_grad():  # so that it counts its writes
+                output = layer.multiply(x, dtype).clone()
         self._latest = output, product
         return output
 
@@ -133,6 +152,17 @@ class _Watcher(TorchFunctionMode):
                 self.fill(others)
                 return layer.multiply_then_add(x, dtype, others[0])
         return None
+
+
+def _touched_unseen(output: Tensor) -> bool:
+    """Whether something that bypasses torch has written to it, or holds its storage."""
+    storage = output.untyped_storage()
+    return output._version > 0 or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
+def _overlaps(x: Tensor, operands: Sequence[Tensor]) -> bool:
+    address = x.untyped_storage().data_ptr()
+    return any(is_dense(each) and each.untyped_storage().data_ptr() == address for each in operands)
 
 
 def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:

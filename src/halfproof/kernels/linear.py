@@ -41,6 +41,9 @@ class PackedLinear(Tuned, nn.Linear):
         dtype = self.usable_dtype(x, self.weight)
         return dtype if dtype and x.dim() > 1 and x.shape[-1] == self.in_features else None
 
+    def is_tuned_for(self, x: Tensor, dtype: torch.dtype) -> bool:
+        return bool(self.tuning and (dtype, x.numel() // self.in_features) in self.tuning.choices)
+
     def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self.packed(dtype, self._plain)(x)
 
@@ -52,11 +55,12 @@ class PackedLinear(Tuned, nn.Linear):
 
     def multiply_then_add(self, x: Tensor, dtype: torch.dtype, residual: Tensor) -> Tensor | None:
         fits = is_plain(residual, dtype) and residual.shape == (*x.shape[:-1], self.out_features)
+        fits = fits and residual.is_contiguous()  # or the stock sum would have other strides
         # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
         if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small):
             return None
         panels, bias = self.packed(dtype, self._for_panels)
-        return torch.ops.halfproof.linear.default(x, panels, bias, residual.contiguous())
+        return torch.ops.halfproof.linear.default(x, panels, bias, residual)
 
     @property
     def _is_small(self) -> bool:

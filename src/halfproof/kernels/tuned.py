@@ -15,8 +15,13 @@ def ambient_dtype() -> torch.dtype:
 
 def is_plain(x: Tensor, dtype: torch.dtype) -> bool:
     """Whether a kernel that computes in `dtype` can read it."""
-    dense = x.is_cpu and x.layout == torch.strided and not x.is_nested
-    return dense and x.numel() > 0 and x.dtype in (dtype, torch.float32)
+    return is_dense(x) and x.numel() > 0 and x.dtype in (dtype, torch.float32)
+
+
+def is_dense(x: Tensor) -> bool:
+    """A subclass's storage may not hold its values, as with PyTorch's own causal masks."""
+    is_ordinary = type(x) in (Tensor, nn.Parameter)
+    return is_ordinary and x.is_cpu and x.layout == torch.strided and not x.is_nested
 
 
 class Tuned(nn.Module):
@@ -36,6 +41,7 @@ class Tuned(nn.Module):
         dtype = ambient_dtype()
         usable = (
             is_plain(x, dtype)
+            and is_dense(weight)
             and weight.numel() > 0
             and weight.dtype == torch.float32
             and not self.training
@@ -45,12 +51,14 @@ class Tuned(nn.Module):
 
     def packed(self, dtype: torch.dtype, pack: Callable[[torch.dtype], Packed]) -> Packed:
         """`pack(dtype)`, remembered until the weights change, as after `load_state_dict`."""
-        stamp = [(w.data_ptr(), w._version) for w in self._parameters.values() if w is not None]
+        weights = [weight for weight in self._parameters.values() if weight is not None]
+        stamp = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
         remembered = self.__dict__.setdefault("_packed", {})
         key = dtype, pack.__name__
         if key not in remembered or remembered[key][0] != stamp:
             with torch.no_grad():
-                remembered[key] = stamp, pack(dtype)
+                # Holding the storage stops new weights from turning up at the same address.
+                remembered[key] = stamp, pack(dtype), [w.untyped_storage() for w in weights]
         return remembered[key][1]
 
     def forget_packed(self) -> None:

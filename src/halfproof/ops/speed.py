@@ -38,6 +38,9 @@ def time_activation(
     ruling, evidence = _beside_fp32(race(fp32, low, device, budget.left), min_speedup)
     if op.rivals:
         evidence |= time_rivals({"This": op.function, **op.rivals}, *low.args)
+    if not machine.is_native(variant.precision, device):
+        reason = f"this {device.type} only emulates {variant.precision}, so its time is only shown."
+        ruling = Ruling(Cause.NO_HARDWARE, reason)
     return ruling, evidence
 
 

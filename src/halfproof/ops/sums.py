@@ -14,6 +14,8 @@ from halfproof.ops.ulps import ulp
 # Independent roundings grow as the root of their number. This many times that is out of chance's
 # reach, and still a thousand times under what 16-bit sums do.
 _MARGIN = 8
+# Many 16-bit roundings would excuse anything, even zeros. Past this share, the result is wrong.
+_MOST_ERROR = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,9 @@ class Sums:
 
     def accumulation_error(self, dtype: torch.dtype, roundings: int) -> Tensor:
         growth = _MARGIN * math.sqrt(roundings) + roundings * self.equal_terms / 2
-        return growth * torch.finfo(dtype).eps / 2 * (self.norm + self.exact.abs())
+        return min(growth * torch.finfo(dtype).eps / 2, _MOST_ERROR) * (
+            self.norm + self.exact.abs()
+        )
 
     def where(self, flat: int) -> str:
         index = [int(i) for i in torch.unravel_index(torch.tensor(flat), self.exact.shape)]

@@ -66,7 +66,8 @@ class Trial:
     def _with(self, plan: Plan | None) -> Variant:
         if plan is None:
             return self._variant
-        return Variant.of(self.precision, None, self.backend, self.device, self.threads, plan)
+        mode = None if self.mode == "autocast" else self.mode  # the default gives way to the plan
+        return Variant.of(self.precision, mode, self.backend, self.device, self.threads, plan)
 
 
 class OpTrial:
