@@ -2,10 +2,15 @@ import json
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+
+# pytester forgets the modules that a run imports, and these cannot be imported twice.
+for name in ("sklearn.metrics", "torch._dynamo", "halfproof.testing.trial"):
+    import_module(name)
 
 ROOT = Path(__file__).parents[2]
 PREAMBLE = """
@@ -35,13 +40,6 @@ HEALTHY = ACCURACY.format("specimen('plain_bf16')") + SPEED.format("clock.case(0
 
 @pytest.fixture
 def gate(pytester):
-    # pytester forgets the modules that a run imports, and these cannot be imported twice.
-    import sklearn.metrics  # noqa: F401
-    import torch._dynamo  # noqa: F401
-
-    import halfproof.testing.matrix
-    import halfproof.testing.trial  # noqa: F401
-
     def run(source, *arguments):
         pytester.makepyfile(test_gate=PREAMBLE + source)
         return pytester.runpytest_inprocess("-m", "bf16", *arguments)
