@@ -30,6 +30,8 @@ _WRITES = frozenset(["__setitem__", "__set__", "__iadd__", "__isub__", "__imul__
 class Fusing(Forward):
     """Watching costs a little on every torch call, so it stops if the first pass fuses nothing."""
 
+    worthwhile: bool | None  # None until the first pass
+
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__(module, dtype)
         parts = list(module.modules())
