@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from platformdirs import user_cache_path
 
 # pytester moves the home folder, and the kernels would be built again in each new one.
@@ -11,6 +12,11 @@ os.environ.setdefault("HALFPROOF_CACHE", str(user_cache_path("halfproof")))
 SHARED_DATA = (
     Path(os.environ["HALFPROOF_DATA"]).resolve() if os.environ.get("HALFPROOF_DATA") else None
 )
+
+
+@pytest.fixture(autouse=True)
+def same_random_numbers():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

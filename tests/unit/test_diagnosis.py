@@ -14,11 +14,6 @@ import halfproof as hp
 from halfproof.diagnosis.search import fewest
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def case_of(model, batches=None, max_error=0.05):
     batches = batches or [torch.randn(50, WIDTH) for _ in range(4)]
     return hp.Case("planted", model, [(x, None) for x in batches], hp.Outputs(max_error))

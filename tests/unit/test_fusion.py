@@ -21,8 +21,7 @@ both_precisions = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_supported(request):
-    torch.manual_seed(0)
+def supported(request):
     if "bf16" in request.node.name and (obstacle := panels_obstacle(torch.bfloat16)):
         pytest.skip(obstacle)
 
