@@ -7,6 +7,7 @@ from torch import nn
 
 import halfproof as hp
 from halfproof.cli import main
+from halfproof.kernels.panels import panels_obstacle
 from halfproof.ops.peak import Peak
 from halfproof.ops.ways import WAYS
 
@@ -65,6 +66,12 @@ def test_a_size_that_gains_nothing_keeps_its_way_and_is_listed(tune, rival):
     assert "24x6x40 TN at fp32" in report.partition("Gained nothing")[2]
 
 
+@pytest.mark.parametrize(("untuned", "applies"), [(0.0202, False), (0.01, False), (0.03, True)])
+def test_optimize_takes_a_winner_only_if_it_beats_the_untuned_way_too(tune, untuned, applies):
+    size, report = tune(blas=0.04, rival=0.02, panels=untuned)
+    assert (size["outcome"], size["applies"], "1.50x" in report) == ("faster", applies, applies)
+
+
 def test_a_way_that_is_only_sometimes_faster_is_not_kept(tune):
     times = iter([0.01, 0.06] * 500)
     size, _ = tune(blas=0.04, erratic=lambda: next(times))
@@ -77,7 +84,6 @@ def test_fewer_threads_can_win(tune):
 
 
 def test_every_real_way_is_right_in_every_layout(monkeypatch, tmp_path):
-    monkeypatch.setattr("halfproof.ops.ways._TILE", 16)
     monkeypatch.setattr("halfproof.ops.tune._SHORTEST_RACE", 0.01)
     monkeypatch.setattr("halfproof.measure.timing._SHORTEST_SAMPLE", 1e-9)
     sizes = [
@@ -90,6 +96,25 @@ def test_every_real_way_is_right_in_every_layout(monkeypatch, tmp_path):
     tuned = json.loads((tmp_path / "out.json").read_text())["sizes"]
     assert len(tuned) >= len(sizes)
     assert not [size for size in tuned if size["wrong"] or size["outcome"] == "skipped"]
+    assert not [s for s in tuned if s["applies"] and (s["batch"] > 1 or s["transpose"][1] == "T")]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize(
+    "size", [(1, 1, 1), (1, 70, 33), (17, 1, 5), (401, 1093, 531), (64, 9, 1024)]
+)
+def test_the_blocked_product_is_exact_across_tiles_and_ragged_edges(dtype, by_columns, size):
+    if obstacle := panels_obstacle(dtype):
+        pytest.skip(obstacle)
+    rows, outputs, inputs = size
+    x, weight, bias = (
+        torch.randint(-3, 4, shape).float()
+        for shape in ((rows, inputs), (outputs, inputs), (outputs,))
+    )
+    stored = x.to(dtype).T.contiguous().T if by_columns else x.to(dtype)
+    y = WAYS["cpu"]["blocked"](weight.to(dtype), bias, rows)(stored)
+    assert torch.equal(y, (x @ weight.T + bias).to(dtype))
 
 
 @pytest.mark.parametrize(

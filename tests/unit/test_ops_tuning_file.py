@@ -17,7 +17,7 @@ SIZE = {"m": 24, "n": 6, "k": 40, "batch": 1, "transpose": "TN", "precision": "f
 @pytest.fixture
 def tuning(tmp_path):
     def write(edit=lambda document: None, **changes):
-        size = SIZE | {"device": "cpu", "way": "blas", "threads": None} | changes
+        size = SIZE | {"device": "cpu", "way": "blas", "threads": None, "applies": True} | changes
         document = tuning_document([size], threads=1)
         edit(document)
         (tmp_path / "tuning.json").write_text(json.dumps(document))
@@ -62,9 +62,25 @@ def test_only_the_tuned_size_runs_the_tuned_way_even_in_a_copy(tuning, blas_call
     assert (blas_calls, torch.get_num_threads()) == ([(6, 1)], 2)
 
 
-@pytest.mark.parametrize(
-    "other", [{"precision": "bf16"}, {"batch": 2}, {"transpose": "NT"}, {"m": 25}, {"way": None}]
-)
+def test_a_layer_that_fuses_with_its_gelu_stays_fused(tuning, blas_calls):
+    model = nn.Sequential(nn.Linear(300, 400), nn.GELU())
+    fast, x = hp.optimize(model, "fp32", tuning=tuning(m=400, k=300)), torch.randn(6, 300)
+    fast(x)  # the first pass finds what fuses
+    blas_calls.clear()
+    torch.testing.assert_close(fast(x), model(x))
+    assert not blas_calls
+
+
+def test_a_results_memory_is_used_again_only_once_every_view_of_it_is_gone(tuning):
+    layer, x = nn.Linear(40, 24), torch.randn(6, 40)
+    fast = hp.optimize(layer, "fp32", tuning=tuning(way="blocked"))
+    kept = fast(x)[0]
+    address = fast(-x).data_ptr()
+    assert fast(2 * x).data_ptr() == address != kept.data_ptr()
+    torch.testing.assert_close(kept, layer(x)[0])
+
+
+@pytest.mark.parametrize("other", [{"precision": "bf16"}, {"m": 25}, {"applies": False}])
 def test_another_size_is_left_alone(tuning, blas_calls, other):
     hp.optimize(nn.Linear(40, 24), "fp32", tuning=tuning(**other))(torch.randn(6, 40))
     assert not blas_calls

@@ -98,10 +98,12 @@ def _table(title: str, tuned: Sequence[Tuned]) -> Table:
             formatted(size.efficiency, ".0%"),
             size.bound or "",
             (size.way or "unproven") + (f", threads {size.threads}" if size.threads else ""),
+            f"{size.over_untuned.value:.2f}x" if size.applies and size.over_untuned else "",
         ]
         for size in tuned
     ]
-    return Table(title, ["", "Before", "After", "Best rival", "Of peak", "Bound", "Way"], lines)
+    headers = ["", "Before", "After", "Best rival", "Of peak", "Bound", "Way", "In hp.optimize"]
+    return Table(title, headers, lines)
 
 
 def _name(size: Tuned) -> str:

@@ -118,7 +118,7 @@ class _Watcher(TorchFunctionMode):
 
     def _linear(self, layer: PackedLinear, x: Tensor) -> Tensor:
         dtype = layer.dtype_for(x)
-        if dtype is None or not layer.may_fuse or layer.is_tuned_for(x, dtype):
+        if dtype is None or not layer.may_fuse:
             return PackedLinear.forward(layer, x)
         product = _Product(layer, x, dtype)
         if layer.defers:

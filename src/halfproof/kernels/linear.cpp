@@ -13,16 +13,6 @@ namespace {
 
 constexpr int64_t kBriefWork = 4096;  // rows x panels x depth: less than waking a thread costs
 
-template <typename Y>
-void finish_row(const float* sums, const float* biases, const Y* residuals, int64_t width, Y* y) {
-  int64_t i = 0;
-  for (; i + kLanes <= width; i += kLanes) {
-    const Floats sum = load(sums + i) + load(biases + i);
-    store_quickly(y + i, residuals ? sum + load(residuals + i) : sum);
-  }
-  for (; i < width; ++i) y[i] = sums[i] + biases[i] + (residuals ? float(residuals[i]) : 0.f);
-}
-
 // T is the operands' type, and Y that of the residual and the output.
 template <typename T, typename Y>
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const at::Tensor& bias,

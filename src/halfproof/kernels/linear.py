@@ -41,9 +41,6 @@ class PackedLinear(Tuned, nn.Linear):
         dtype = self.usable_dtype(x, self.weight)
         return dtype if dtype and x.dim() > 1 and x.shape[-1] == self.in_features else None
 
-    def is_tuned_for(self, x: Tensor, dtype: torch.dtype) -> bool:
-        return bool(self.tuning and (dtype, x.numel() // self.in_features) in self.tuning.choices)
-
     def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return self.packed(dtype, self._plain)(x)
 
@@ -86,6 +83,11 @@ class PackedLinear(Tuned, nn.Linear):
     def _for_primitive(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         bias = None if self.bias is None else self.bias.to(dtype).contiguous()
         return _reorder(self.weight.to(dtype)), bias
+
+
+def untuned_way(outputs: int, inputs: int) -> str:
+    """What `halfproof tune` calls the way that such a layer runs without a tuning file."""
+    return "panels" if outputs * inputs <= _SMALL_WEIGHT else "onednn-packed"
 
 
 def _reorder(weight: Tensor) -> Tensor:

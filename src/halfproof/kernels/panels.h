@@ -66,6 +66,16 @@ void multiply(int64_t rows, int64_t depth, int64_t columns, const T* a, const T*
   }
 }
 
+template <typename Y>
+void finish_row(const float* sums, const float* biases, const Y* residuals, int64_t width, Y* y) {
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) {
+    const Floats sum = load(sums + i) + load(biases + i);
+    store_quickly(y + i, residuals ? sum + load(residuals + i) : sum);
+  }
+  for (; i < width; ++i) y[i] = sums[i] + biases[i] + (residuals ? float(residuals[i]) : 0.f);
+}
+
 // Into L2, where it does not push out what is being worked on.
 template <typename T>
 void prefetch(const T* first, int64_t count) {

@@ -89,6 +89,7 @@ FORMULAS: dict[str, Formula] = {
     "aten::_trilinear": _bilinear,
     **_each("aten::_cdist_forward aten::_euclidean_dist", _distances),
     "halfproof::gru": _fused_gru,
+    "halfproof::gemm": lambda args, _: _linear(args, args[3]),  # it writes into its last argument
 }
 
 # ATen operators with one of these words in their name multiply matrices.

@@ -8,8 +8,9 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from halfproof.judge.speed import Speedup, judge_speed
+from halfproof.judge.speed import Pair, Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.kernels.linear import untuned_way
 from halfproof.measure import machine
 from halfproof.ops.budget import Budget
 from halfproof.ops.check import judge_output, pinned, reason_to_skip_op
@@ -31,6 +32,7 @@ class Tuned:
     """One entry of the tuning file. Rates are in GFLOP/s.
 
     `way` is the winner; or the listed way, if none is faster; or None, if that stayed open.
+    `applies` says that it also beat an untuned `hp.optimize`, which will therefore run it.
     """
 
     m: int
@@ -45,6 +47,8 @@ class Tuned:
     reason: str
     way: str | None = None
     threads: int | None = None  # if fewer were faster
+    applies: bool = False
+    over_untuned: Speedup | None = None
     before: float | None = None
     after: float | None = None
     speedup: Speedup | None = None
@@ -105,8 +109,8 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
     listed = "blas" if run.op.transpose[0] == "T" else "blas-transposed"
     entrants = {entrant.way: entrant for entrant in _entrants(run)}
     wrong = tuple(way for way, entrant in entrants.items() if not _is_right(entrant, run))
-    baseline = entrants.pop(listed)
-    challengers = [entrant for way, entrant in entrants.items() if way not in wrong]
+    baseline = entrants[listed]
+    challengers = [entrant for way, entrant in entrants.items() if way not in (listed, *wrong)]
     if not challengers:
         return entry(outcome="skipped", reason="no other way is correct.", wrong=wrong)
 
@@ -116,22 +120,28 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
     ]
     if fewer := [entrant for entrant in fewer if _is_right(entrant, run)]:
         best = _fastest([best, *fewer], run.device, budget.left / 8)
-    # Fresh samples decide, since the heats' winner is also the one that noise favoured.
-    pair = sum(stopwatch(entrant, run.device).sample() for entrant in (baseline, best))
-    seconds = min(max(_LONGEST_RACE * pair, _SHORTEST_RACE), 0.7 * budget.left)
-    ruling, speedup, pairs = judge_speed(race(baseline, best, run.device, seconds), MIN_GAIN)
+    ruling, speedup, pairs = _final(baseline, best, run.device, 0.6 * budget.left)
 
     before = run.op.flops / median(seconds for seconds, _ in pairs) / 1e9
     gained = ruling.cause is None
     chosen = best if gained else baseline
     # Interleaved with the peak's own product, so that a busy spell slows both alike.
     top = peak(precision, run.device)
-    ratio, _ = unjudged(race(top.call, chosen, run.device, budget.left))
+    ratio, _ = unjudged(race(top.call, chosen, run.device, budget.left / 2))
+
+    way = None if ruling.cause == Cause.NOISY or chosen.way in wrong else chosen.way
+    applies, over_untuned = False, None
+    untuned = entrants.get(untuned_way(run.op.m, run.op.k), entrants["blas"])
+    if way and _is_linear_layer(run) and chosen is not untuned:
+        beaten, over_untuned, _ = _final(untuned, chosen, run.device, budget.left)
+        applies = beaten.cause is None
     return entry(
         outcome={None: "faster", Cause.SLOW: "no gain"}.get(ruling.cause, "unproven"),
         reason=f"{best.way}: {ruling.reason}",
-        way=None if ruling.cause == Cause.NOISY or chosen.way in wrong else chosen.way,
+        way=way,
         threads=chosen.threads,
+        applies=applies,
+        over_untuned=over_untuned,
         before=before,
         after=before * speedup.value if gained else before,
         speedup=speedup,
@@ -140,6 +150,20 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
         bound=bound(run.op, precision, run.device),
         wrong=wrong,
     )
+
+
+def _final(
+    holder: _Entrant, challenger: _Entrant, device: torch.device, most_seconds: float
+) -> tuple[Ruling, Speedup, list[Pair]]:
+    """Fresh samples decide, since the heats' winner is also the one that noise favoured."""
+    pair = sum(stopwatch(entrant, device).sample() for entrant in (holder, challenger))
+    seconds = min(max(_LONGEST_RACE * pair, _SHORTEST_RACE), most_seconds)
+    return judge_speed(race(holder, challenger, device, seconds), MIN_GAIN)
+
+
+def _is_linear_layer(run: GemmRun) -> bool:
+    """A layer can store its weight either way round, but its input comes row by row."""
+    return run.device.type == "cpu" and run.op.batch == 1 and run.op.transpose[1] == "N"
 
 
 def _entrants(run: GemmRun) -> Iterator[_Entrant]:

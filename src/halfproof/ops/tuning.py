@@ -74,9 +74,7 @@ def _layers(
 ) -> dict[tuple[int, int], LayerTuning]:
     layers = defaultdict[tuple[int, int], LayerTuning](LayerTuning)
     for size in sizes:
-        # A layer can store its weight either way round, but its input comes row by row.
-        is_linear = size["batch"] == 1 and size["transpose"] in ("NN", "TN")
-        if not (is_linear and size["device"] == "cpu" and size["way"]):
+        if not size["applies"]:
             continue
         way, threads = size["way"], size["threads"]
         valid_threads = threads is None or (isinstance(threads, int) and threads > 0)
