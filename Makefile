@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: gate test test-ipex bench
+.PHONY: gate nightly test test-ipex bench
 
 gate: .venv/installed
 	$(BIN)/pytest -m bf16 --benchmark-json out.json
+
+nightly: .venv/installed
+	$(BIN)/pytest tests/accuracy tests/perf --nightly --halfproof-require=bf16 \
+		--benchmark-json out.json $(ARGS)
 
 test: .venv/installed
 	$(BIN)/ruff check .

@@ -1,14 +1,23 @@
 """The `halfproof` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from halfproof.commands import check, ops, score, suite, tune
+from halfproof.commands import check, compare, ops, report, score, suite, tune
 from halfproof.errors import UsageError
 
-COMMANDS = {"suite": suite, "check": check, "score": score, "ops": ops, "tune": tune}
+COMMANDS = {
+    "suite": suite,
+    "check": check,
+    "score": score,
+    "ops": ops,
+    "tune": tune,
+    "report": report,
+    "compare": compare,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] == ["suite"]:
         words.insert(1, "--")  # the options are pytest's
     args = _parser().parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return COMMANDS[args.command].run(args)
     except UsageError as error:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
 
 from halfproof.choices import BACKENDS, DEVICES, PRECISIONS
 from halfproof.commands.arguments import limit, names_from, scoped_speedup
+from halfproof.report.document import new_document
 from halfproof.testing.benchmarks import install_replay_timer
-from halfproof.testing.run import TRIAL_PROPERTY, Run
+from halfproof.testing.outputs import DEFAULT_FOLDER, Outputs
+from halfproof.testing.requirements import REQUIRABLE
+from halfproof.testing.rows import RUN_PLUGIN, attach
+from halfproof.testing.run import Run
 
 if TYPE_CHECKING:
     from halfproof.testing.trial import OpTrial, Trial
@@ -19,9 +25,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("halfproof", "low-precision gates").addoption
     add(
         "--halfproof-report",
-        default="halfproof-report",
         metavar="DIR",
-        help="where results.json and report.md go (default: %(default)s)",
+        help=f"where results.json and the reports go (default: {DEFAULT_FOLDER})",
+    )
+    add(
+        "--halfproof-baseline",
+        metavar="PATH",
+        help="an earlier results.json, or its folder: fail on whatever got worse since",
+    )
+    add(
+        "--halfproof-diagnose",
+        action="store_true",
+        help="when accuracy fails, find what must stay in FP32, and put that in the report",
     )
     add(
         "--halfproof-backend",
@@ -31,10 +46,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add(
         "--halfproof-require",
-        type=names_from(PRECISIONS + DEVICES),
+        type=names_from(REQUIRABLE),
+        action="extend",
         default=[],
         metavar="NAMES",
-        help="fail if these precisions or devices had no test, or an emulated or untimed one",
+        help="fail if these precisions or devices had no test, or an emulated or untimed one; "
+        "with baseline, if that is missing",
     )
     add(
         "--halfproof-allow-inconclusive",
@@ -57,12 +74,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
+    """A conftest.py that cannot be imported ends the run before any other hook."""
+    try:
+        return (yield)
+    except Exception as error:
+        outputs = Outputs(early_config.known_args_namespace, early_config.invocation_params.dir)
+        if outputs.expected:
+            problem = f"pytest could not start: {error}"
+            with suppress(OSError):
+                outputs.open(new_document({}, [], complete=False, problems=[problem]))
+        raise
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "halfproof: a test made by halfproof.parametrize")
     for name in PRECISIONS + DEVICES:
         config.addinivalue_line("markers", f"{name}: a halfproof trial that runs with {name}")
     if not hasattr(config, "workerinput"):  # under xdist, the controller reports for all
-        config.pluginmanager.register(Run(config), "halfproof-run")
+        config.pluginmanager.register(Run(config), RUN_PLUGIN)
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -75,11 +106,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if item.get_closest_marker("halfproof"):
-        names = [name for name in PRECISIONS + DEVICES if item.get_closest_marker(name)]
-        item.user_properties.append((TRIAL_PROPERTY, " ".join(names)))
-        if item.config.pluginmanager.has_plugin("benchmark"):
-            install_replay_timer(item)
+    if item.get_closest_marker("halfproof") and item.config.pluginmanager.has_plugin("benchmark"):
+        install_replay_timer(item)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    attach(item, report)
+    return report
 
 
 @pytest.fixture

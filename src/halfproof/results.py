@@ -27,6 +27,7 @@ class Result:
     reason: str
     module: str | None = None  # where an `error` was raised; "" is the model itself
     reproduce: str | None = None
+    waiver: str | None = None  # why the settings accept this failure
 
     low_precision_share: float | None = None
     audit: dict[str, Any] | None = None
@@ -48,12 +49,12 @@ class Result:
             how.append("with a plan")
         outcome = f"{self.verdict}, {self.cause}" if self.cause else self.verdict
         lines = [f"{self.case} at {self.precision} ({', '.join(how)}): {outcome}: {self.reason}"]
-        lines += self._details()
+        lines += [f"Known failure: {self.waiver}"] * bool(self.waiver) + self._details()
         lines += [f"Note: {note}" for note in self.fallbacks + self.warnings]
         if self.reproduce and self.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE):
             lines.append(f"Reproduce:  {self.reproduce}")
             curable = self.kind == "accuracy" and self.cause in DIAGNOSABLE
-            if curable and self.precision != "fp32":
+            if curable and self.precision != "fp32" and not getattr(self, "diagnosis", None):
                 is_command = self.reproduce.startswith("halfproof ")
                 how_to = "add --diagnose to that command" if is_command else "call hp.diagnose"
                 lines.append(f"Find the cause:  {how_to}")
@@ -75,19 +76,21 @@ class AccuracyResult(Result):
     kind = "accuracy"
 
     examples: int = 0
+    data_fingerprint: str | None = None
     changed: int = 0
     metrics: dict[str, Score] = field(default_factory=dict)
     classes: dict[str, ClassScore] = field(default_factory=dict, repr=False)
     changed_examples: tuple[ChangedExample, ...] = ()
+    diagnosis: dict[str, Any] | None = field(default=None, repr=False)
 
     def _details(self) -> list[str]:
-        if not self.changed:
-            return []
-        lines = [f"{self.changed:,} of {self.examples:,} examples changed."]
+        lines = [f"{self.changed:,} of {self.examples:,} examples changed."] * bool(self.changed)
         if self.verdict != Verdict.PASS:
             for example in self.changed_examples:
                 text = f" {example.text!r}" if example.text else ""
                 lines.append(f"  example {example.index}{text}: {example.change}")
+        if self.diagnosis:
+            lines.append(f"Diagnosis: {self.diagnosis['summary']}")
         return lines
 
 

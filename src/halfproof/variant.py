@@ -51,6 +51,15 @@ class Variant:
         mode = mode or (plan.mode if plan else "autocast")
         return cls(precision, mode, backend, str(device), threads, plan)
 
+    def names(self, case: str) -> dict[str, str]:
+        """What a setting can select a trial by."""
+        return {
+            "case": case,
+            "precision": self.precision,
+            "backend": self.backend,
+            "device": self.device,
+        }
+
     @property
     def device_type(self) -> str:
         return re.sub(r":\d+$", "", self.device)

@@ -1,12 +1,25 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+from gates import PREAMBLE
 from platformdirs import user_cache_path
 
 # pytester moves the home folder, and the kernels would be built again in each new one.
 os.environ.setdefault("HALFPROOF_CACHE", str(user_cache_path("halfproof")))
+
+# pytester forgets the modules that a run imports, and these cannot be imported twice.
+for name in (
+    "sklearn.metrics",
+    "torch._dynamo",
+    "halfproof.testing.trial",
+    "halfproof.report.plots",
+    "halfproof.report.files",
+    "matplotlib.backends.backend_svg",
+):
+    import_module(name)
 
 # Resolved now, because it may be relative and some tests change directory.
 SHARED_DATA = (
@@ -17,6 +30,25 @@ SHARED_DATA = (
 @pytest.fixture(autouse=True)
 def same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_step_summary(monkeypatch):
+    """The runs that these tests start are not the CI job's own."""
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
+@pytest.fixture
+def gate(pytester, monkeypatch):
+    """Runs `pytest -m bf16` on tests written with the names in gates.PREAMBLE."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+
+    def run(source, *arguments, own_process=False):
+        pytester.makepyfile(test_gate=PREAMBLE + source)
+        runner = pytester.runpytest_subprocess if own_process else pytester.runpytest_inprocess
+        return runner("-m", "bf16", *arguments)
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -64,7 +64,10 @@ def test_the_command_in_a_failure_reproduces_it(halfproof):
 def test_diagnose_saves_a_plan_that_passes(halfproof):
     check = "check my_cases:faulty --only accuracy"
     status, output, _ = halfproof(f"{check} --mode cast --diagnose --save-plan plan.json --json")
-    assert (status, json.loads(output)["diagnosis"]["plan"]["keep_fp32"]) == (1, ["layers.2"])
+    assert (status, json.loads(output)["results"][0]["diagnosis"]["plan"]["keep_fp32"]) == (
+        1,
+        ["layers.2"],
+    )
     assert [row["verdict"] for row in json.loads(output)["results"]] == ["fail", "pass"]
     assert halfproof(f"{check} --plan plan.json")[0] == 0
 

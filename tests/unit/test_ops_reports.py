@@ -1,5 +1,4 @@
 import json
-import re
 import shlex
 from dataclasses import replace
 
@@ -11,7 +10,9 @@ from halfproof.measure.machine import describe_machine
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.shapes import Gemm
 from halfproof.report.document import new_document
+from halfproof.report.page import page
 from halfproof.report.render import markdown, terminal
+from halfproof.report.runs import Runs
 
 SIZES = """
 - {op: gemm, label: twice, m: 8, n: 9, k: 10}
@@ -62,8 +63,9 @@ def test_the_summary_stays_short_with_hundreds_of_rows():
     assert len(shown.splitlines()) < 25
     assert "8 fail (accuracy), 392 pass" in shown
     assert "c49 at bf16 (cpu): fail (accuracy): it is off." in shown
-    assert markdown(document).count("it is off.") == 8
-    assert len(re.findall(r"^\| c\d+ ", markdown(document), re.M)) == 400
+    assert len(markdown({"": document}).splitlines()) < 25
+    html = page(Runs({"": document}, {}))
+    assert (html.count("it is off."), html.count("<tr><td>c")) == (8, 400)
 
 
 def test_operators_share_the_gates_markers_and_files(pytester):
@@ -91,7 +93,7 @@ def test_operators_share_the_gates_markers_and_files(pytester):
     ]
     assert (
         "starts from the rounded output"
-        in (pytester.path / "halfproof-report/report.md").read_text()
+        in (pytester.path / "halfproof-report/report.html").read_text()
     )
     timed = json.loads((pytester.path / "out.json").read_text())["benchmarks"][0]
     assert timed["stats"]["data"] == rows[2]["samples"]

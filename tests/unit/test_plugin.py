@@ -2,57 +2,13 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib import import_module
 from pathlib import Path
 
 import pytest
+from gates import ACCURACY, HEALTHY, SPEED, causes, results
 from safetensors.torch import load_file, save_file
 
-# pytester forgets the modules that a run imports, and these cannot be imported twice.
-for name in ("sklearn.metrics", "torch._dynamo", "halfproof.testing.trial"):
-    import_module(name)
-
 ROOT = Path(__file__).parents[2]
-PREAMBLE = """
-import pytest, torch, halfproof as hp
-from clockwork import Clock
-from specimens import SPECIMENS
-
-clock = Clock()
-
-@pytest.fixture(autouse=True)
-def fake_clock(monkeypatch):
-    clock.install(monkeypatch)
-
-def specimen(name, batches=12):
-    found = SPECIMENS[name]
-    return hp.Case(name, found.build, lambda: found.batches()[:batches], hp.Classification())
-
-def on_cpu(case, **narrowed):
-    return hp.parametrize(case, **{"backends": ["native"], "devices": ["cpu"], **narrowed})
-"""
-ACCURACY = "\n@on_cpu({})\ndef test_accuracy(trial):\n    trial.assert_accuracy()\n"
-SPEED = (
-    "\n@on_cpu({})\ndef test_speed(trial, benchmark):\n    trial.assert_speedup(benchmark, 1.2)\n"
-)
-HEALTHY = ACCURACY.format("specimen('plain_bf16')") + SPEED.format("clock.case(0.03, 0.015)")
-
-
-@pytest.fixture
-def gate(pytester):
-    def run(source, *arguments):
-        pytester.makepyfile(test_gate=PREAMBLE + source)
-        return pytester.runpytest_inprocess("-m", "bf16", *arguments)
-
-    return run
-
-
-def results(pytester, folder="halfproof-report"):
-    return json.loads((pytester.path / folder / "results.json").read_text())
-
-
-def causes(pytester):
-    return [row["cause"] for row in results(pytester)["results"]]
 
 
 def test_a_passing_run_prints_the_tables_and_writes_every_file(gate, pytester):
@@ -157,20 +113,6 @@ def test_a_run_that_stops_early_is_marked_incomplete(gate, pytester, stop):
     source = HEALTHY.replace("trial.assert_speedup(benchmark, 1.2)", stop)
     gate(source + "\n@pytest.mark.bf16\ndef test_last(): pass", "-x")
     assert (results(pytester)["complete"], causes(pytester)) == (False, [None])
-
-
-def test_an_unwritable_report_folder_stops_the_run_before_any_work(gate, pytester):
-    pytester.makefile(".txt", taken="")
-    run = gate(HEALTHY, "--halfproof-report=taken.txt/report")
-    run.assert_outcomes(deselected=4)
-    assert run.ret == 2
-
-
-def test_rows_arrive_from_xdist_workers(pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    pytester.makepyfile(test_gate=PREAMBLE + HEALTHY)
-    pytester.runpytest_subprocess("-m", "bf16", "-n", "2").assert_outcomes(passed=1, skipped=1)
-    assert set(causes(pytester)) == {None, "not-timed"}
 
 
 def test_ids_and_markers(gate):

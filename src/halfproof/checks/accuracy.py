@@ -13,10 +13,13 @@ from halfproof.case import Case
 from halfproof.checks.bench import judge_audit, open_bench, reason_to_skip_case, result_fields
 from halfproof.checks.own_process import where_it_is_safe
 from halfproof.checks.reproduce import with_reproduction
+from halfproof.errors import UsageError
 from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
 from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.measure.merge import merged
 from halfproof.measure.predictions import Evidence, gather_evidence
+from halfproof.measure.shards import WHOLE, Shard
 from halfproof.progress import progress_bar
 from halfproof.results import AccuracyResult, ChangedExample
 from halfproof.variant import Variant
@@ -43,22 +46,31 @@ def check_accuracy(
 
 
 def run_accuracy(
-    case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False
+    case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False, shard: Shard = WHOLE
 ) -> AccuracyResult:
+    """Under torchrun every rank must call it, and each gets the result for all the data."""
     require_fraction("max_drop", as_share(max_drop))
-    if skipped := reason_to_skip_case(case, variant):
-        return AccuracyResult(**result_fields(case, variant, skipped))
-    return where_it_is_safe(variant, partial(_measure, case, variant, max_drop, progress))
+    measure = partial(_measure, case, variant, progress, shard)
+    parts = shard.gather(reason_to_skip_case(case, variant) or where_it_is_safe(variant, measure))
+    evidence, fallbacks = [], dict[str, None]()
+    for part in parts:
+        if isinstance(part, Ruling):
+            return AccuracyResult(**result_fields(case, variant, part))
+        evidence.append(part[0])
+        fallbacks |= part[1]
+    return accuracy_result(case, variant, merged(evidence), max_drop, tuple(fallbacks))
 
 
-def _measure(case: Case, variant: Variant, max_drop: Limit, progress: bool) -> AccuracyResult:
+def _measure(
+    case: Case, variant: Variant, progress: bool, shard: Shard
+) -> tuple[Evidence, dict[str, None]]:
     with open_bench(case, variant) as bench:
         batches = case.batches()
         first = next(batches)
         fp32, candidate = bench.reference(first), bench.runner(variant)
         with scoring_progress(case, chain([first], batches), progress) as stream:
-            evidence = gather_evidence(case.task, stream, fp32, candidate)
-    return accuracy_result(case, variant, evidence, max_drop, tuple(bench.fallbacks))
+            evidence = gather_evidence(case.task, stream, fp32, candidate, shard=shard)
+    return evidence, bench.fallbacks
 
 
 def scoring_progress(case: Case, batches: Iterable[Batch], shown: bool) -> "tqdm[Batch]":
@@ -73,6 +85,8 @@ def accuracy_result(
         module = evidence.error.module if evidence.error and stopped.cause == Cause.ERROR else None
         fields = result_fields(case, variant, stopped)
         return AccuracyResult(**fields, module=module, fallbacks=fallbacks)
+    if not evidence.examples:
+        raise UsageError("No example has a target: they are all -100.")
 
     finding = judge_accuracy(evidence.tally, max_drop, case.reference)
     ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
@@ -82,6 +96,7 @@ def accuracy_result(
     return AccuracyResult(
         **result_fields(case, variant, ruling, evidence.audit),
         examples=evidence.examples,
+        data_fingerprint=str(evidence.fingerprint),
         changed=evidence.changed,
         metrics=finding.metrics,
         classes=finding.classes,

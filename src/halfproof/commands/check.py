@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import sys
 import warnings
 from contextlib import redirect_stdout
@@ -19,13 +18,15 @@ from halfproof.commands.hub_options import (
     reproducing_arguments,
 )
 from halfproof.errors import UsageError
-from halfproof.judge.verdicts import exit_status
+from halfproof.judge.verdicts import Verdict, exit_status
 from halfproof.report.document import new_document, to_json
+from halfproof.settings import find_settings
 from halfproof.variant import Variant
 
 if TYPE_CHECKING:
     from halfproof.case import Case
     from halfproof.diagnosis.findings import Diagnosis
+    from halfproof.measure.shards import Shard
     from halfproof.results import Result
 
 
@@ -37,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="native", help="default: native")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--only", choices=("accuracy", "speed"), help="skip the other check")
-    add("--max-drop", type=limit, default=0.01, help="0.01 (the default), or 1%% of FP32")
-    add("--min-speedup", type=positive, default=1.0, help="default: 1")
+    add("--max-drop", type=limit, help="such as 0.005, or 1%% of FP32; default: 0.01")
+    add("--min-speedup", type=positive, help="default: 1")
     add("--threads", type=int, help="for the speed check; default: PyTorch's")
     add("--budget", type=positive, default=60.0, help="seconds for timing; default: 60")
     add("--json", action="store_true", help="print the results as JSON, and nothing else")
@@ -57,13 +58,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from halfproof.measure.machine import describe_machine
+    from halfproof.measure.shards import Shard
     from halfproof.report.render import terminal
 
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # examples' text may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
-    variant = _variant(args)
+    variant, settings, shard = _variant(args), find_settings(Path.cwd()), Shard.from_environment()
+    if args.diagnose and shard.ranks > 1:
+        raise UsageError("--diagnose runs in one process. Start it without torchrun.")
     if args.diagnose and args.only == "speed":
         raise UsageError("--diagnose works on accuracy, which --only speed leaves out.")
     if (path := args.save_plan) and (
@@ -73,16 +73,25 @@ def run(args: argparse.Namespace) -> int:
     # Whatever the user's model prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
-        results, diagnosis = _check(_case(args), variant, args)
+        case = _case(args)
+        trial = variant.names(case.name)
+        args.max_drop = args.max_drop or settings.limit("max-drop", trial) or 0.01
+        args.min_speedup = args.min_speedup or settings.limit("min-speedup", trial) or 1.0
+        results, diagnosis = _check(case, variant, args, shard)
+    if shard.rank:
+        return 0  # the first rank answers for all
 
+    results = [replace(result, waiver=settings.waiver(result.to_dict())) for result in results]
     document = new_document(describe_machine(), [r.to_dict() for r in results], complete=True)
+    if diagnosis:
+        document["results"][0]["diagnosis"] = diagnosis.to_dict()
     if args.json:
-        print(to_json(document | ({"diagnosis": diagnosis.to_dict()} if diagnosis else {})), end="")
+        print(to_json(document), end="")
     else:
         print(terminal(document), *([results[0], diagnosis] if diagnosis else results), sep="\n\n")
     if diagnosis and diagnosis.plan and args.save_plan:
         diagnosis.plan.save(args.save_plan)
-    return exit_status(result.verdict for result in results)
+    return exit_status(Verdict.PASS if result.waiver else result.verdict for result in results)
 
 
 def _variant(args: argparse.Namespace) -> Variant:
@@ -111,7 +120,7 @@ def _case(args: argparse.Namespace) -> Case:
 
 
 def _check(
-    case: Case, variant: Variant, args: argparse.Namespace
+    case: Case, variant: Variant, args: argparse.Namespace, shard: Shard
 ) -> tuple[list[Result], Diagnosis | None]:
     from halfproof.checks.accuracy import run_accuracy
     from halfproof.checks.reproduce import AnyResult, command
@@ -130,10 +139,10 @@ def _check(
             scored.append(diagnosis.confirmation)
             variant = replace(variant, plan=diagnosis.plan)
     elif args.only != "speed":
-        scored = [run_accuracy(case, scoring, args.max_drop, progress=True)]
+        scored = [run_accuracy(case, scoring, args.max_drop, progress=not shard.rank, shard=shard)]
     results: list[Result] = [reproducible(result, max_drop=args.max_drop) for result in scored]
 
-    if args.only != "accuracy":
+    if args.only != "accuracy" and not shard.rank:
         print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
         speed = run_speed(case, variant, args.min_speedup, args.budget)
         results.append(reproducible(speed, min_speedup=args.min_speedup, budget=args.budget))

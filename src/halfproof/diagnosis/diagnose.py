@@ -22,6 +22,7 @@ from halfproof.tasks.outputs import Outputs
 from halfproof.variant import Variant
 
 DEFAULT_EXPERIMENTS = 200
+_PRECISIONS, _BACKENDS = ("bf16", "fp16"), ("native", "onednn")
 # Mending one fault can uncover another, so a plan that fails on all the data starts a new round.
 _MOST_ROUNDS = 6
 # Trying a plan without one of its modules takes a whole check.
@@ -54,11 +55,15 @@ def diagnose(
     return diagnosis
 
 
+def can_diagnose(variant: Variant) -> bool:
+    return variant.precision in _PRECISIONS and variant.backend in _BACKENDS
+
+
 def run_diagnosis(
     case: Case, variant: Variant, max_drop: Limit, max_experiments: int, progress: bool
 ) -> Diagnosis:
-    require_one_of("precision to diagnose", variant.precision, ("bf16", "fp16"))
-    require_one_of("backend to diagnose", variant.backend, ("native", "onednn"))
+    require_one_of("precision to diagnose", variant.precision, _PRECISIONS)
+    require_one_of("backend to diagnose", variant.backend, _BACKENDS)
     require_fraction("max_drop", as_share(max_drop))
     require_positive("max_experiments", max_experiments)
     if skipped := reason_to_skip_case(case, variant):

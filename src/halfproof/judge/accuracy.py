@@ -106,7 +106,8 @@ def _judge_classes(tally: MatchTally, limit: float) -> tuple[dict[str, ClassScor
 
 
 def _judge_losses(tally: LossTally, share: float) -> Finding:
-    fp32, low, tokens = (np.array(column) for column in (tally.fp32, tally.low, tally.tokens))
+    columns = np.array([tally.fp32, tally.low, tally.tokens])
+    fp32, low, tokens = columns[:, np.lexsort(columns)]  # the sums round alike in any order
     before, after = _exp(fp32.sum() / tokens.sum()), _exp(low.sum() / tokens.sum())
     score = Score(before, after, before - after, limit=share * before, higher_is_better=False)
     evidence = f"perplexity went from {before:.4f} to {after:.4f}."

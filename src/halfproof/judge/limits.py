@@ -50,5 +50,5 @@ def require_fraction(name: str, value: object) -> None:
 
 
 def require_positive(name: str, value: object) -> None:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
         raise UsageError(f"{name} must be a positive number, not {value!r}.")

@@ -59,8 +59,9 @@ def count_interval(
     """
     if not tally:
         return None
-    pairs = np.array(list(tally), dtype=np.float64)
-    weights = np.array(list(tally.values()), dtype=np.float64)
+    ordered = sorted(tally)  # so that the sums round alike however the data was ordered
+    pairs = np.array(ordered, dtype=np.float64)
+    weights = np.array([tally[pair] for pair in ordered], dtype=np.float64)
     fp32, low = pairs[:, 0], pairs[:, 1]
     fp32_total, low_total = weights @ fp32, weights @ low
 

@@ -26,6 +26,11 @@ class Audit:
     def share(self, precision: str) -> float:
         return self.multiply_adds[precision] / max(self.multiply_adds.total(), 1)
 
+    def merge(self, other: "Audit") -> None:
+        self.multiply_adds.update(other.multiply_adds)
+        self.kept += other.kept
+        self.unknown |= other.unknown
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watching can change what runs, so never score or time a watched pass."""

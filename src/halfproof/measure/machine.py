@@ -43,9 +43,11 @@ def describe_machine() -> dict[str, Any]:
     onednn = re.search(r"(?:MKL-DNN|oneDNN) v(\S+)", torch.__config__.show())
     return {
         "cpu": _cpu().get("brand_raw") or platform.machine(),
+        "cpu_model": _cpu_model(),
         "cores": joblib.cpu_count(only_physical_cores=True),
         "instructions": [name for precision in _INSTRUCTIONS for name in _instructions(precision)],
         "native": [name for name in _INSTRUCTIONS if is_native(name, torch.device("cpu"))],
+        "aten_isa": torch.backends.cpu.get_cpu_capability(),
         "onednn_max_isa": _onednn_cap(),
         "gpus": [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())],
         "tf32": False,  # every measurement switches it off, whatever the process had set
@@ -59,6 +61,12 @@ def describe_machine() -> dict[str, Any]:
             "Python": platform.python_version(),
         },
     }
+
+
+def _cpu_model() -> str | None:
+    """Virtual machines give several generations one brand name."""
+    parts = [f"{key} {_cpu()[key]}" for key in ("family", "model") if key in _cpu()]
+    return " ".join(parts) or None
 
 
 def _instructions(precision: str) -> list[str]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from halfproof.batch import Batch
-from halfproof.errors import UsageError
 from halfproof.measure.audit import Audit
+from halfproof.measure.fingerprint import Fingerprint
 from halfproof.measure.runner import CandidateError, Runner
+from halfproof.measure.shards import WHOLE, Shard
 from halfproof.tasks.base import Reading, Task
 from halfproof.tasks.tallies import Pair, Tally
 
@@ -37,6 +38,8 @@ class Evidence:
     worst_changes: list[Change] = field(default_factory=list)
     unrepeatable_batch: int | None = None
     error: CandidateError | None = None
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of every shard's data
+    batch_sizes: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ def gather_evidence(
     fp32: Runner,
     candidate: Runner,
     observe: Callable[[Batch, Sequence[Outcome | None] | None], None] | None = None,
+    shard: Shard = WHOLE,
 ) -> Evidence:
     """Stops early when FP32 disagrees with itself or the candidate raises.
 
@@ -69,6 +73,9 @@ def gather_evidence(
     evidence, position = Evidence(task.new_tally()), 0
     suspect: tuple[float, int, Batch, Reading] | None = None
     for number, batch in enumerate(batches):
+        evidence.fingerprint.add(batch)
+        if not shard.owns(number):
+            continue
         before = fp32.read(task, batch)
         outcomes: list[Outcome | None] = []
         try:
@@ -91,13 +98,12 @@ def gather_evidence(
 
         record(evidence, outcomes, position)
         evidence.nonfinite_in_fp32 += int(nonfinite_rows(before, before, len(outcomes)).sum())
+        evidence.batch_sizes.append(len(outcomes))
         position += len(outcomes)
 
     # Randomness that few inputs reach would show in the batch that changed the most.
     if suspect and not repeats(suspect[3], fp32.read(task, suspect[2])):
         evidence.unrepeatable_batch = suspect[1]
-    if not evidence.examples:
-        raise UsageError("No example has a target: they are all -100.")
     return evidence
 
 
@@ -123,7 +129,11 @@ def record(evidence: Evidence, outcomes: Iterable[Outcome | None], position: int
             evidence.changed += 1
             what = "the output is not finite" if outcome.nonfinite else outcome.pair.describe()
             changes.append(Change(outcome.harm, index, what))
-    changes[:] = heapq.nlargest(LISTED_EXAMPLES, changes, key=lambda c: (c.harm, -c.index))
+    changes[:] = worst_of(changes)
+
+
+def worst_of(changes: Iterable[Change]) -> list[Change]:
+    return heapq.nlargest(LISTED_EXAMPLES, changes, key=lambda change: (change.harm, -change.index))
 
 
 def nonfinite_rows(before: Reading, after: Reading, examples: int) -> Tensor:

@@ -28,6 +28,10 @@ class CandidateError(Exception):
         super().__init__(f"{where} raised {type(error).__name__}: {error}\n{advice}".strip())
         self.module, self.advice = module, advice
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It travels between processes without the model's exception, which may not pickle."""
+        return CandidateError.__new__, (CandidateError, *self.args), vars(self)
+
 
 @dataclass(frozen=True)
 class Runner:

@@ -15,6 +15,7 @@ from halfproof.errors import UsageError
 from halfproof.measure.machine import describe_machine
 from halfproof.ops.files.text import read_text
 from halfproof.ops.ways import WAYS, Multiply, on_threads
+from halfproof.report.document import hardware
 from halfproof.tensors import DTYPES
 
 VERSION = 1
@@ -85,5 +86,5 @@ def _layers(
 
 
 def _identity(machine: Mapping[str, Any]) -> dict[str, Any]:
-    hardware = {key: machine[key] for key in ("cpu", "cores", "instructions", "onednn_max_isa")}
-    return hardware | {"torch": machine["versions"]["torch"]}
+    torch_release = machine["versions"]["torch"]
+    return hardware(machine) | {"torch": torch_release, "gpus": None}  # only CPU layers follow it

@@ -1,1 +1,1 @@
-"""results.json to tables, for the terminal and Markdown. No torch."""
+"""results.json, and everything that is rendered from it. No torch."""

@@ -1,27 +1,71 @@
-"""The results file, from which every table is rendered."""
+"""The results file, from which every table is rendered. results.schema.json describes it."""
 
 import json
-from collections.abc import Sequence
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+
+from halfproof.errors import UsageError
+from halfproof.judge.verdicts import Verdict
 
 SCHEMA = 1
+FILE_NAME = "results.json"
+MAX_BYTES = 256 * 2**20
+
+KEY = ("kind", "case", "precision", "mode", "backend", "device", "threads", "plan")
+RED = (Verdict.FAIL, Verdict.INCONCLUSIVE)
+# What has to match for two timings to be comparable.
+HARDWARE = ("cpu", "cpu_model", "cores", "instructions", "aten_isa", "onednn_max_isa", "gpus")
 
 Row = dict[str, Any]
 Document = dict[str, Any]
 
 
+class OtherJsonError(UsageError):
+    """The file is valid JSON, and makes no claim to hold results."""
+
+
 def new_document(
-    machine: dict[str, Any], rows: Sequence[Row], *, complete: bool, problems: Sequence[str] = ()
+    machine: dict[str, Any],
+    rows: Sequence[Row],
+    *,
+    complete: bool,
+    problems: Sequence[str] = (),
+    notes: Sequence[str] = (),
+    run: Mapping[str, str | None] | None = None,
 ) -> Document:
     """`problems` are what made the run fail without leaving a row."""
     return {
         "schema": SCHEMA,
+        "run": run or describe_run(),
         "machine": machine,
         "complete": complete,
         "problems": list(problems),
+        "notes": list(notes),
+        "comparison": None,
         "results": list(rows),
     }
+
+
+def describe_run() -> dict[str, str | None]:
+    commit = None
+    with suppress(OSError, subprocess.CalledProcessError):  # no git, or no repository
+        command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+        commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    return {"date": datetime.now(UTC).isoformat(timespec="seconds"), "commit": commit}
+
+
+def key_of(row: Row, parts: Sequence[str] = KEY) -> str:
+    return json.dumps([row[part] for part in parts], sort_keys=True)
+
+
+def hardware(machine: Mapping[str, Any]) -> dict[str, Any]:
+    return {part: machine.get(part) or None for part in HARDWARE}
 
 
 def to_json(document: Document) -> str:
@@ -31,5 +75,52 @@ def to_json(document: Document) -> str:
 def write_whole(path: Path, text: str) -> None:
     """A reader, or a kill, never finds half a file."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
+    partial.write_bytes(text.encode(errors="backslashreplace"))
     partial.replace(path)
+
+
+def results_file(path: Path) -> Path:
+    """A report's folder stands for the results in it."""
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def load(path: Path) -> Document:
+    """Reads and validates a results file. Keys that it leaves out get the schema's defaults."""
+    from fastjsonschema import JsonSchemaValueException
+
+    path = results_file(path)
+    document = _parsed(path)
+    if not isinstance(document, dict) or not {"schema", "results"} <= document.keys():
+        raise OtherJsonError(f"{path} does not hold halfproof's results. Give a {FILE_NAME}.")
+    if isinstance(version := document["schema"], int) and version > SCHEMA:
+        raise UsageError(
+            f"{path} has schema {version}, which is newer than this release's {SCHEMA}. "
+            "Upgrade halfproof to read it."
+        )
+    try:
+        return _validator()(document)
+    except JsonSchemaValueException as error:
+        raise UsageError(f"{path} is corrupt: {error.message.removeprefix('data.')}.") from None
+
+
+def _parsed(path: Path) -> Any:
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"JSON has no {constant}")
+
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > MAX_BYTES:
+                raise OSError(0, f"it is over the limit of {MAX_BYTES >> 20} MB")
+            return json.load(file, parse_constant=refuse)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is corrupt, or is not JSON: {error}.") from None
+
+
+@cache
+def _validator() -> Callable[[Document], Document]:
+    import fastjsonschema
+
+    schema = files("halfproof.report").joinpath("results.schema.json").read_text()
+    return fastjsonschema.compile(json.loads(schema))

@@ -5,12 +5,19 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import Row
-from halfproof.report.tables import Table, formatted, grouped, verdict_of
+from halfproof.report.document import RED, Row
+from halfproof.report.tables import (
+    Table,
+    explained,
+    formatted,
+    grouped,
+    name_of,
+    red_first,
+    verdict_of,
+    without_empty_columns,
+)
 
-_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
-_RED = (Verdict.FAIL, Verdict.INCONCLUSIVE)
-_MOST_REMARKS = 5
+KIND_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
 
 
 def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
@@ -22,11 +29,11 @@ def overview(rows: Sequence[Row]) -> Table:
     """One line for each kind of operator, precision and device."""
     lines = []
     for group in _groups(rows):
-        first, verdicts = group[0], Counter(map(verdict_of, _red_first(group)))
+        first, verdicts = group[0], Counter(map(verdict_of, red_first(group)))
         speedups = [row["speedup"]["value"] for row in group if row["speedup"]]
         lines.append(
             [
-                _NAMES[first["op"]],
+                KIND_NAMES[first["op"]],
                 first["precision"].upper(),
                 first["device"],
                 ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()),
@@ -40,35 +47,28 @@ def overview(rows: Sequence[Row]) -> Table:
 
 
 def remarks(rows: Sequence[Row]) -> list[str]:
-    """The first few rows that failed or stayed open."""
-    red = [row for row in _red_first(rows) if row["verdict"] in _RED]
-    lines = [_explained(row) for row in red[:_MOST_REMARKS]]
-    if len(red) > _MOST_REMARKS:
-        lines.append(f"And {len(red) - _MOST_REMARKS} more, in the notes on operators.")
-    return lines
+    """Why each row that failed or stayed open did so."""
+    return [explained(row) for row in red_first(rows) if row["verdict"] in RED]
 
 
 def details(rows: Sequence[Row]) -> Iterator[Table]:
     for group in _groups(rows):
         first = group[0]
-        title = f"{_NAMES[first['op']]} at {first['precision'].upper()} on {first['device']}"
+        title = f"{KIND_NAMES[first['op']]} at {first['precision'].upper()} on {first['device']}"
         if first["op"] == "activation":
             if alone := [row for row in group if not row["rivals"]]:
-                yield _activations(title, _red_first(alone))
+                yield _activations(title, red_first(alone))
             if raced := [row for row in group if row["rivals"]]:
                 yield _rivals(f"{title}, beside their rivals (ms)", raced)
         else:
-            yield _products(title, _red_first(group))
+            yield _products(title, red_first(group))
 
 
 def notes(rows: Sequence[Row]) -> list[str]:
-    """What `remarks` left out, why cases were skipped, the known faults, and the warnings."""
-    lines = [_explained(row) for row in _red_first(rows) if row["verdict"] in _RED][_MOST_REMARKS:]
-    for row in rows:
-        if row["verdict"] == Verdict.SKIPPED and not row["errors"]:
-            lines.append(_explained(row))
+    """Why cases were skipped, the known faults, and the warnings."""
+    lines = [explained(r) for r in rows if r["verdict"] == Verdict.SKIPPED and not r["errors"]]
     alone = [row for row in rows if not row["rivals"]]  # a sweep would repeat them for each size
-    lines += [f"{_name(row)}: known: {text}." for row in alone for text in row["findings"]]
+    lines += [f"{name_of(row)}: known: {text}." for row in alone for text in row["findings"]]
     lines += [f"{row['case']}: {warning}" for row in rows for warning in row["warnings"]]
     return list(dict.fromkeys(lines))
 
@@ -82,10 +82,10 @@ def _activations(title: str, rows: Sequence[Row]) -> Table:
             continue
         for direction, worst in row["errors"].items():
             error = [formatted(worst["ulps"], ",.2f"), worst["where"]]
-            special = row["special_values"][direction]
+            special = row["special_values"].get(direction, "")
             lines.append([row["case"], direction, *error, special, "", verdict_of(row)])
     headers = ["", "", "Worst ulps", "At", "Special values", "Over FP32", "Verdict"]
-    return _without_empty_columns(Table(title, headers, lines))
+    return without_empty_columns(Table(title, headers, lines))
 
 
 def _rivals(title: str, rows: Sequence[Row]) -> Table:
@@ -112,7 +112,7 @@ def _products(title: str, rows: Sequence[Row]) -> Table:
                 formatted((row[key] or {}).get("value"), ".2f")
                 for key in ("speedup", "nhwc_speedup")
             ),
-            row["shape"].get("algorithm") or "",
+            str((row["shape"] or {}).get("algorithm") or ""),
             row["kernel"] or "",
             verdict_of(row),
         ]
@@ -121,21 +121,11 @@ def _products(title: str, rows: Sequence[Row]) -> Table:
     if peaks := sorted({round(row["peak_gflops"]) for row in rows if row["peak_gflops"]}):
         title += f" (measured peak: {' and '.join(f'{peak:,}' for peak in peaks)} GFLOP/s)"
     headers = ["", "Ulps", "ms", "GFLOP/s", "Of peak", "Bound", "Over FP32", "NHWC/NCHW"]
-    return _without_empty_columns(Table(title, [*headers, "Asked for", "Ran", "Verdict"], lines))
-
-
-def _without_empty_columns(table: Table) -> Table:
-    kept = [i for i in range(len(table.headers)) if any(line[i] for line in table.rows)]
-    lines = [[line[i] for i in kept] for line in table.rows]
-    return Table(table.title, [table.headers[i] for i in kept], lines)
+    return without_empty_columns(Table(title, [*headers, "Asked for", "Ran", "Verdict"], lines))
 
 
 def _groups(rows: Sequence[Row]) -> list[list[Row]]:
     return grouped(sorted(rows, key=lambda row: row["op"]), "op", "precision", "device")
-
-
-def _red_first(rows: Sequence[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: (*_RED, row["verdict"]).index(row["verdict"]))
 
 
 def _spread(values: Sequence[float], form: str) -> str:
@@ -143,11 +133,3 @@ def _spread(values: Sequence[float], form: str) -> str:
     if len(values) < 2:
         return "".join(format(value, form) for value in values)
     return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
-
-
-def _name(row: Row) -> str:
-    return f"{row['case']} at {row['precision']} ({row['device']})"
-
-
-def _explained(row: Row) -> str:
-    return f"{_name(row)}: {verdict_of(row)}: {row['reason']}"

@@ -1,79 +1,127 @@
 """The report as terminal text and as Markdown. Users' names and labels stay text in both."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 from tabulate import tabulate
 
-from halfproof.report import operators, tables
+from halfproof.report import compare, operators, summary, tables
 from halfproof.report.document import Document
-from halfproof.report.tables import Table
+from halfproof.report.tables import Table, capped
+
+_MOST_REMARKS, _LONGEST_LINE = 8, 400
+# A comment on GitHub holds 65,536 characters.
+_MOST_LINES, _MOST_DETAIL = 60, 30_000
 
 
 def terminal(document: Document, *, each_operator: bool = False) -> str:
     """The summary comes last, where it stays on the screen."""
     rows, ops = operators.split(document["results"])
-    blocks = [_lines(tables.header(document))]
+    blocks = [terminal_lines(summary.setting(document))]
     blocks += map(terminal_table, tables.details(rows))
+    remarks = operators.remarks(ops)
     if each_operator:
-        blocks += [*map(terminal_table, operators.details(ops)), _lines(operators.notes(ops))]
+        blocks += map(terminal_table, operators.details(ops))
+        blocks.append(terminal_lines(operators.notes(ops)))
     else:
         blocks += map(terminal_table, operators.details([op for op in ops if op["rivals"]]))
+        remarks = capped(remarks, _MOST_REMARKS)
     if ops:
-        blocks += [terminal_table(operators.overview(ops)), _lines(operators.remarks(ops))]
+        blocks += [terminal_table(operators.overview(ops)), terminal_lines(remarks)]
     if rows:
-        blocks.append(terminal_table(tables.overview(rows)))
-    return "\n\n".join(filter(None, [*blocks, _lines(tables.outcome(document))]))
-
-
-def terminal_table(table: Table) -> str:
-    return f"{_printable(table.title)}\n{_grid(table, 'simple', _printable)}"
-
-
-def markdown(document: Document) -> str:
-    def bullets(lines: list[str]) -> str:
-        return "\n".join(f"- {_escaped(line)}" for line in lines)
-
-    def section(table: Table) -> str:
-        return f"## {_escaped(table.title)}\n\n{_grid(table, 'github', _escaped)}"
-
-    rows, ops = operators.split(document["results"])
-    blocks = [
-        "# halfproof",
-        bullets(tables.outcome(document) + tables.header(document)),
-        section(tables.overview(rows)) if rows or not ops else "",
-        bullets(tables.remarks(rows)),
-        section(operators.overview(ops)) if ops else "",
-        bullets(operators.remarks(ops)),
-        *map(section, [*tables.details(rows), *operators.details(ops)]),
-        f"## Notes on operators\n\n{bullets(notes)}" if (notes := operators.notes(ops)) else "",
-    ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def _lines(lines: list[str]) -> str:
-    return "\n".join(map(_printable, lines))
-
-
-def _grid(table: Table, form: str, clean: Callable[[str], str]) -> str:
-    def is_numeric(column: int) -> bool:
-        return column > 0 and all(re.fullmatch(r"[-\d.,%]*", row[column]) for row in table.rows)
-
-    columns = range(len(table.headers) if table.rows else 0)
-    return tabulate(
-        [[clean(cell) for cell in row] for row in table.rows],
-        list(table.headers),
-        tablefmt=form,
-        disable_numparse=True,
-        colalign=["right" if is_numeric(column) else "left" for column in columns],
+        blocks.append(terminal_table(summary.overview(rows)))
+    blocks.append(terminal_lines(_against_baseline(document)))
+    outcome = [summary.tally(document), *document["notes"], *document["problems"]]
+    return "\n\n".join(
+        filter(None, [*blocks, terminal_lines([*outcome, summary.status(document)[1]])])
     )
 
 
-def _printable(text: str) -> str:
+def terminal_table(table: Table) -> str:
+    return f"{printable(table.title)}\n{_grid(table, 'simple', printable)}"
+
+
+def terminal_lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))
+
+
+def markdown(runs: Mapping[str, Document]) -> str:
+    """Short enough for a pull request: the rest is in report.html."""
+    if len(runs) == 1:
+        (document,) = runs.values()
+        rows, _ = operators.split(document["results"])
+        blocks = [
+            f"## halfproof: {summary.status(document)[1]}",
+            *_outcome(document, summary.overview(rows) if rows else None),
+            _folded("Speed and accuracy tables", tables.details(rows)),
+        ]
+    else:
+        blocks = ["## halfproof", _section(summary.merged_overview(runs))]
+        for name, document in runs.items():
+            blocks += [f"### {_escaped(name)}: {summary.status(document)[1]}", *_outcome(document)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def printable(text: str) -> str:
     text = text.replace("\n", " ")
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def _outcome(document: Document, overview: Table | None = None) -> list[str]:
+    rows, ops = operators.split(document["results"])
+    alerts = (capped(document[key], _MOST_REMARKS) for key in ("problems", "notes"))
+    return [
+        _bullets([summary.tally(document), *(line for lines in alerts for line in lines)]),
+        _section(overview) if overview else "",
+        _bullets(capped(tables.remarks(rows), _MOST_REMARKS)),
+        _section(operators.overview(ops)) if ops else "",
+        _bullets(capped(operators.remarks(ops), _MOST_REMARKS) + _against_baseline(document)),
+        _escaped(". ".join(capped(summary.setting(document), _MOST_REMARKS))),
+    ]
+
+
+def _against_baseline(document: Document) -> list[str]:
+    comparison = document["comparison"]
+    return compare.in_words(comparison, most=_MOST_REMARKS) if comparison else []
+
+
+def _bullets(lines: Iterable[str]) -> str:
+    short = (line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "..." for line in lines)
+    # A line may start with a name, and a name may look like the start of a list.
+    return "\n".join(
+        re.sub(r"^-  *(\d*)([-+.)])", r"- \1\\\2", f"- {_escaped(line)}") for line in short
+    )
+
+
+def _section(table: Table) -> str:
+    shown = Table(table.title, table.headers, table.rows[:_MOST_LINES])
+    more = len(table.rows) - _MOST_LINES
+    rest = f"\n\nAnd {more} more, in report.html." if more > 0 else ""
+    return f"#### {_escaped(table.title)}\n\n{_grid(shown, 'github', _escaped)}{rest}"
+
+
+def _folded(title: str, details: Iterable[Table]) -> str:
+    body = ""
+    for table in details:
+        if len(body) > _MOST_DETAIL:
+            body += "The rest is in report.html.\n\n"
+            break
+        body += re.sub(r" {2,}", " ", _section(table)) + "\n\n"
+    return body and f"<details><summary>{title}</summary>\n\n{body}</details>"
+
+
+def _grid(table: Table, form: str, clean: Callable[[str], str]) -> str:
+    alignment = ["right" if numeric else "left" for numeric in table.numeric]
+    return tabulate(
+        [[clean(cell) for cell in row] for row in table.rows],
+        [clean(header) for header in table.headers],
+        tablefmt=form,
+        disable_numparse=True,
+        colalign=alignment if table.rows else None,
+    )
+
+
 def _escaped(text: str) -> str:
     """An underscore inside a word is not markup, and reads better left alone."""
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _printable(text))
+    text = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

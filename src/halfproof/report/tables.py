@@ -1,15 +1,17 @@
-"""What the report says, apart from how it is laid out."""
+"""What the report says about models' rows, apart from how it is laid out."""
 
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from halfproof.choices import MODES
 from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import Document, Row
+from halfproof.report.document import RED, Row, key_of
 
 _METRIC_NAMES = {"f1": "F1 score", "relative_error": "Relative error"}
+_MOST_CLASSES, _MOST_MODULES = 200, 30
 
 
 @dataclass(frozen=True)
@@ -18,65 +20,13 @@ class Table:
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
 
-
-def header(document: Document) -> list[str]:
-    machine = document["machine"]
-    emulated = [name.upper() for name in ("bf16", "fp16") if name not in machine["native"]]
-    instructions = ", ".join(machine["instructions"]) or "none"
-    if machine["onednn_max_isa"]:
-        instructions += f"; oneDNN is held to {machine['onednn_max_isa']}"
-    if emulated:
-        instructions += f"; the CPU emulates {' and '.join(emulated)}"
-    fallbacks = (
-        f"{row['precision']}: {note}" for row in document["results"] for note in row["fallbacks"]
-    )
-    return [
-        f"CPU: {machine['cpu']}, {_count(machine['cores'], 'core')}",
-        f"Low-precision instructions: {instructions}",
-        *(f"GPU: {gpu}, with TF32 off" for gpu in machine["gpus"]),
-        ", ".join(f"{name} {number}" for name, number in machine["versions"].items() if number),
-        *(f"Fallback at {fallback}" for fallback in dict.fromkeys(fallbacks)),
-    ]
-
-
-def outcome(document: Document) -> list[str]:
-    """The run in one line, then whatever else stops it from counting as a pass."""
-    counts = Counter(row["verdict"] for row in document["results"])
-    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
-    lines = [f"Verdicts: {tally or 'none'}."]
-    if not document["complete"]:
-        lines.append("The run is incomplete: it stopped before its last test.")
-    return lines + document["problems"]
-
-
-def overview(rows: Sequence[Row]) -> Table:
-    """One line for each way to ship each model, with failures first."""
-    groups = grouped(rows, "case", "precision", "backend", "mode", "device", "plan")
-    rank = list(Verdict).index
-    groups.sort(key=lambda group: min(2, *(rank(Verdict(row["verdict"])) for row in group)))
-    lines = []
-    for group in groups:
-        first = group[0]
-        share = next((r["low_precision_share"] for r in group if r["audit"]), None)
-        accuracy = [verdict_of(row) for row in group if row["kind"] == "accuracy"]
-        speed = [
-            f"{row['speedup']['value']:.2f}x {verdict_of(row)}"
-            if row["speedup"]
-            else verdict_of(row)
-            for row in group
-            if row["kind"] == "speed"
+    @property
+    def numeric(self) -> list[bool]:
+        """Which columns to align on the right."""
+        return [
+            column > 0 and all(re.fullmatch(r"[-\d.,%]*", row[column]) for row in self.rows)
+            for column in range(len(self.headers))
         ]
-        lines.append(
-            [
-                first["case"],
-                first["precision"].upper(),
-                f"{_path(first)}, {first['device']}",
-                "" if share is None or first["precision"] == "fp32" else f"{share:.0%}",
-                "; ".join(accuracy),
-                "; ".join(speed),
-            ]
-        )
-    return Table("Summary", ["Model", "Precision", "Path", "Low work", "Accuracy", "Speed"], lines)
 
 
 def details(rows: Sequence[Row]) -> Iterator[Table]:
@@ -90,18 +40,64 @@ def details(rows: Sequence[Row]) -> Iterator[Table]:
         if scored:
             yield _accuracy(title, scored)
         if any(entry["shown"] for row in scored for entry in row["classes"].values()):
-            yield _classes(title, scored)
+            shown = [
+                (row, name)
+                for row in scored
+                for name in row["classes"]
+                if row["classes"][name]["shown"]
+            ]
+            yield _classes(f"{title}: by type", shown)
 
 
 def remarks(rows: Sequence[Row]) -> list[str]:
     """Why each row that failed or stayed open did so, and every warning."""
     lines = []
-    for row in rows:
-        name = f"{row['case']} at {row['precision']} ({_path(row)}, {row['device']}), {row['kind']}"
-        if row["verdict"] in (Verdict.FAIL, Verdict.INCONCLUSIVE):
-            lines.append(f"{name}: {verdict_of(row)}: {row['reason']}")
-        lines += [f"{name}: {warning}" for warning in row["warnings"]]
+    for row in red_first(rows):
+        if row["verdict"] in RED:
+            lines.append(explained(row))
+        if row.get("diagnosis"):
+            lines.append(f"{name_of(row)}: {row['diagnosis']['summary']}")
+        lines += [f"{name_of(row)}: {warning}" for warning in row["warnings"]]
     return lines
+
+
+def evidence(row: Row) -> Iterator[Table]:
+    """All that stands behind one row's verdict."""
+    if row["kind"] == "accuracy":
+        if row["diagnosis"]:
+            yield from _diagnosis(row["diagnosis"])
+        if examples := row["changed_examples"]:
+            lines = [[str(e["index"]), e["text"] or "", e["change"]] for e in examples]
+            title = f"The worst of the {row['changed']:,} examples that changed"
+            yield without_empty_columns(Table(title, ["Example", "Text", "Change"], lines))
+    if audit := row["audit"]:
+        total = sum(audit["multiply_adds"].values()) or 1
+        lines = [[name, f"{n:,}", f"{n / total:.1%}"] for name, n in audit["multiply_adds"].items()]
+        yield Table("Audit: the precision that really ran", ["", "Multiply-adds", "Share"], lines)
+    if row["kind"] == "accuracy" and (classes := row["classes"]):
+        names = sorted(classes, key=lambda name: -(classes[name]["metrics"]["f1"]["drop"] or 0))
+        title = "Scores by class, the largest drop first"
+        title += f" ({_MOST_CLASSES} of {len(names):,})" * (len(names) > _MOST_CLASSES)
+        yield _classes(title, [(row, name) for name in names[:_MOST_CLASSES]])
+
+
+def _diagnosis(diagnosis: dict[str, Any]) -> Iterator[Table]:
+    if culprits := diagnosis["culprits"]:
+        lines = [[each["module"], each["kind"], each["evidence"]] for each in culprits]
+        yield Table("Diagnosis: keep these in FP32", ["Module", "Fault", "Evidence"], lines)
+    # An error that is not finite is null.
+    ranked = sorted(
+        diagnosis["modules"], key=lambda m: (m["error"] is not None, -(m["error"] or 0))
+    )
+    if lines := [
+        [
+            each["name"],
+            *(formatted(each[key], ".3g") or "inf" for key in ("error", "peak", "headroom")),
+        ]
+        for each in ranked[:_MOST_MODULES]
+    ]:
+        headers = ["Module", "Own error", "Peak", "FP16 headroom (x)"]
+        yield Table("The modules with the largest error", headers, lines)
 
 
 def _speed(title: str, rows: Sequence[Row]) -> Table:
@@ -113,8 +109,8 @@ def _speed(title: str, rows: Sequence[Row]) -> Table:
         speedup = row["speedup"] or {}
         lines.append(
             [
-                f"FPS ({_count(row['threads'], 'thread')})",
-                _path(row),
+                f"FPS ({counted(row['threads'], 'thread')})" if row["threads"] else "FPS",
+                path_of(row),
                 *(formatted(row["throughput"][column], ".2f") for column in columns),
                 formatted(speedup.get("value"), ".2f"),
                 interval(speedup, ".2f"),
@@ -129,8 +125,8 @@ def _speed(title: str, rows: Sequence[Row]) -> Table:
 def _accuracy(title: str, rows: Sequence[Row]) -> Table:
     lines = [
         [
-            _METRIC_NAMES.get(name, name.capitalize()),
-            _path(row),
+            metric_name(name),
+            path_of(row),
             *(formatted(score[key], ".5f") for key in ("fp32", "value", "drop")),
             interval(score, ".5f"),
             formatted(score["limit"], ".3g"),
@@ -139,43 +135,47 @@ def _accuracy(title: str, rows: Sequence[Row]) -> Table:
         for row in rows
         for position, (name, score) in enumerate(row["metrics"].items())
     ]
-    headers = ["", "Path", "FP32", _candidate(rows), "diff", "Interval", "Limit", "Verdict"]
+    headers = ["", "Path", "FP32", _candidate(rows[0]), "diff", "Interval", "Limit", "Verdict"]
     return Table(f"{title}: accuracy on {rows[0]['examples']:,} examples", headers, lines)
 
 
-def _classes(title: str, rows: Sequence[Row]) -> Table:
-    def triple(metrics: dict[str, Any], side: str) -> str:
-        return " / ".join(f"{metrics[name][side]:.4f}" for name in ("precision", "recall", "f1"))
-
-    lines = [
-        [
+def _classes(title: str, classes: Sequence[tuple[Row, str]]) -> Table:
+    def line(row: Row, name: str) -> list[str]:
+        entry = row["classes"][name]
+        scores = [entry["metrics"][metric] for metric in ("precision", "recall", "f1")]
+        triples = (
+            " / ".join(formatted(s[side], ".4f") for s in scores) for side in ("fp32", "value")
+        )
+        return [
             name,
-            _path(row),
+            path_of(row),
             f"{entry['gold']:,}",
-            triple(entry["metrics"], "fp32"),
-            triple(entry["metrics"], "value"),
-            formatted(entry["metrics"]["f1"]["drop"], ".4f"),
+            *triples,
+            formatted(scores[2]["drop"], ".4f"),
         ]
-        for row in rows
-        for name, entry in row["classes"].items()
-        if entry["shown"]
-    ]
-    sides = [f"{side} P / R / F1" for side in ("FP32", _candidate(rows))]
-    return Table(f"{title}: by type", ["", "Path", "Gold", *sides, "F1 diff"], lines)
+
+    sides = [f"{side} P / R / F1" for side in ("FP32", _candidate(classes[0][0]))]
+    return Table(title, ["", "Path", "Gold", *sides, "F1 diff"], [line(*each) for each in classes])
+
+
+def without_empty_columns(table: Table) -> Table:
+    kept = [i for i in range(len(table.headers)) if any(line[i] for line in table.rows)]
+    lines = [[line[i] for i in kept] for line in table.rows]
+    return Table(table.title, [table.headers[i] for i in kept], lines)
 
 
 def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[repr([row[key] for key in keys])].append(row)
+        groups[key_of(row, keys)].append(row)
     return list(groups.values())
 
 
-def _candidate(rows: Sequence[Row]) -> str:
-    return "This path" if rows[0]["precision"] == "fp32" else rows[0]["precision"].upper()
+def _candidate(row: Row) -> str:
+    return "This path" if row["precision"] == "fp32" else row["precision"].upper()
 
 
-def _path(row: Row) -> str:
+def path_of(row: Row) -> str:
     has_mode = row["precision"] != "fp32" and row["mode"] in MODES
     kept = f" + {len(row['plan']['keep_fp32'])} in FP32" if row["plan"] else ""
     fallback = " (fallback)" if row["fallbacks"] else ""
@@ -185,7 +185,42 @@ def _path(row: Row) -> str:
 def verdict_of(row: Row) -> str:
     if row["kind"] == "speed" and row["verdict"] == Verdict.PASS and not row["speedup"]:
         return "baseline"
-    return f"{row['verdict']} ({row['cause']})" if row["cause"] else row["verdict"]
+    why = ", ".join(filter(None, [row["cause"], row["waiver"] and "known"]))
+    return f"{row['verdict']} ({why})" if why else row["verdict"]
+
+
+def name_of(row: Row) -> str:
+    """Tells the row from every other in its run."""
+    how = [row["device"]] if row["kind"] == "op" else [path_of(row), row["device"]]
+    if row["threads"] and row["kind"] != "op":
+        how.append(counted(row["threads"], "thread"))
+    return f"{row['case']} at {row['precision']} ({', '.join(how)})"
+
+
+def explained(row: Row) -> str:
+    known = f" Known: {row['waiver']}" if row["waiver"] else ""
+    return f"{name_of(row)}: {verdict_of(row)}: {row['reason']}{known}"
+
+
+def red_first(rows: Iterable[Row]) -> list[Row]:
+    def rank(row: Row) -> tuple[bool, bool, bool]:
+        return row["verdict"] not in RED, bool(row["waiver"]), row["verdict"] != Verdict.FAIL
+
+    return sorted(rows, key=rank)
+
+
+def metric_name(name: str) -> str:
+    return _METRIC_NAMES.get(name, name.capitalize())
+
+
+def main_score(row: Row) -> tuple[str, dict[str, Any]]:
+    """The one score to show where there is room for one."""
+    name = next(name for name in ("accuracy", "f1", *row["metrics"]) if name in row["metrics"])
+    return name, row["metrics"][name]
+
+
+def capped(lines: Sequence[str], most: int) -> list[str]:
+    return [*lines[:most], *[f"And {len(lines) - most} more."] * (len(lines) > most)]
 
 
 def interval(bounded: dict[str, Any], form: str) -> str:
@@ -197,5 +232,5 @@ def formatted(value: float | None, form: str) -> str:
     return "" if value is None else format(value + 0.0, form)  # adding 0.0 turns -0.0 into 0.0
 
 
-def _count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

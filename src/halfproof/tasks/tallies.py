@@ -78,6 +78,14 @@ class MatchTally:
             ] += 1
         self._places += pair.places
 
+    def merge(self, other: "MatchTally") -> None:
+        self.counts.update(other.counts)
+        for label, counts in other.class_counts.items():
+            self.class_counts[label].update(counts)
+        for ours, theirs in zip(self._confusions, other._confusions, strict=True):
+            ours.update(theirs)
+        self._places += other._places
+
     def totals(self) -> tuple[Counts, Counts]:
         """Summed counts for FP32 and for the low precision."""
         summed = np.zeros((2, 3), dtype=np.int64)
@@ -183,6 +191,12 @@ class LossTally:
         self.tokens.append(pair.tokens)
         self._guessing += pair.guessing
 
+    def merge(self, other: "LossTally") -> None:
+        self.fp32 += other.fp32
+        self.low += other.low
+        self.tokens += other.tokens
+        self._guessing += other._guessing
+
     def no_better_than_chance(self) -> bool:
         return sum(self.fp32) >= 0.98 * self._guessing
 
@@ -202,6 +216,9 @@ class ErrorTally:
 
     def add(self, pair: ErrorPair) -> None:
         self.worst = max(self.worst, pair.harm)
+
+    def merge(self, other: "ErrorTally") -> None:
+        self.worst = max(self.worst, other.worst)
 
     def no_better_than_chance(self) -> bool:
         return False  # without labels there is no chance level

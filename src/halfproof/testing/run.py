@@ -1,126 +1,166 @@
 """Collects a pytest run's rows, and writes and prints its report."""
 
-import json
-from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import pytest
 
-from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import Document, Row, new_document, to_json, write_whole
+from halfproof.errors import UsageError
+from halfproof.report.compare import compare
+from halfproof.report.document import (
+    RED,
+    Document,
+    Row,
+    describe_run,
+    load,
+    new_document,
+    results_file,
+)
+from halfproof.testing.outputs import Outputs
+from halfproof.testing.requirements import BASELINE, Requirements
+from halfproof.testing.rows import attached, settings_of
 
-# Names in a test's user_properties.
-ROW_PROPERTY = "halfproof_row"
-TRIAL_PROPERTY = "halfproof_trial"  # its precision and device, as "bf16 cpu"
-
-_SECONDS_BETWEEN_SAVES = 5
+_GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_IF_KILLED = "If the run was killed, `halfproof report results.json` shows the rows it finished."
+_WORKER_CRASH = "???"  # xdist's name for the phase
 
 
 class Run:
-    """Says and writes nothing until a halfproof test starts."""
+    """Says and writes nothing in a run that has nothing to do with halfproof."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._folder = config.invocation_params.dir / config.getoption("halfproof_report")
-        self._machine: dict[str, Any] | None = None
+        self._outputs = Outputs(config.option, config.invocation_params.dir)
+        self._requirements = Requirements(config.option.halfproof_require)
+        self._started: dict[str, str | None] | None = None
+        self._machine: dict[str, Any] = {}
+        self._baseline: Document | None = None
         self._rows: list[Row] = []
+        self._early_rows: list[Row] = []  # of the test that is running
+        self._running: list[str] = []
         self._problems: list[str] = []
-        self._collection_errors: list[str] = []
-        self._unjudged: list[tuple[list[str], str]] = []  # (precision and device, what happened)
-        self._document: Document | None = None
-        self._saved_at = 0.0
+        self._notes: list[str] = []
+        self._final: Document | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._outputs.expected:
+            self._begin()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._collection_errors.append(f"{report.nodeid} could not be collected.")
+            self._problems.append(f"{report.nodeid} could not be collected.")
+            if self._outputs.has_old_results:  # the file may well have held their tests
+                self._begin()
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        if any(item.get_closest_marker("halfproof") for item in session.items):
+            self._begin()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        trial = dict(report.user_properties).get(TRIAL_PROPERTY)
-        if trial is None:
+        if str(report.when) == _WORKER_CRASH:
+            self._problems.append(f"{report.nodeid} crashed its worker.")
+            self._running = [test for test in self._running if test != report.nodeid]
+        if (found := attached(report)) is None:
             return
-        if self._machine is None:
-            self._begin()
-        rows = [json.loads(str(row)) for key, row in report.user_properties if key == ROW_PROPERTY]
-        rows = rows if report.when == "call" else []
-        self._rows += rows
+        self._begin()
+        if not self._machine:
+            from halfproof.measure.machine import describe_machine
 
-        red = (Verdict.FAIL, Verdict.INCONCLUSIVE)
-        if report.failed and not any(row["verdict"] in red for row in rows):
+            self._machine = describe_machine()
+
+        marks, rows = found
+        self._rows += rows
+        self._early_rows.clear()
+        self._requirements.observe(report, marks, rows)
+        if report.failed and not any(r["verdict"] in RED and not r["waiver"] for r in rows):
             self._problems.append(f"{report.nodeid} failed without a verdict.")
-        gaps = [r["cause"] for r in rows if r["cause"] in (Cause.NO_HARDWARE, Cause.NOT_TIMED)]
-        if gaps or (report.skipped and not rows):
-            what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
-            self._unjudged.append((str(trial).split(), what))
-        # Writing everything again after each of hundreds of quick operator tests would dominate.
-        if any(row["kind"] != "op" or row["verdict"] in red for row in rows) or (
-            rows and monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
-        ):
-            self._save(complete=False)
+        self._running = [test for test in self._running if test != report.nodeid]
+        if report.when == "setup" and report.passed:
+            self._running.append(report.nodeid)
+        if report.when != "teardown" or not report.passed or rows:
+            self._outputs.save_rows(self._document(complete=False))
+
+    def save_early(self, row: Row) -> None:
+        """The rest of the row's test may yet crash the process."""
+        if self._started:
+            self._early_rows.append(row)
+            self._outputs.save_rows(self._document(complete=False))
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._config.option.collectonly:
+        if self._started is None:
             return
-        unmet = self._unmet_requirements()
-        if unmet and exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+        settings = settings_of(self._config)
+        ran_to_the_end = exitstatus in (*_GREEN, pytest.ExitCode.TESTS_FAILED)
+        complete = ran_to_the_end and not (
+            session.shouldfail or session.shouldstop or self._running
+        )
+        self._problems += self._requirements.unmet(self._rows)
+        if complete:
+            self._notes += settings.unused(self._rows)
+        self._final = final = self._document(complete=complete)
+        if self._baseline and complete:
+            name = str(self._config.option.halfproof_baseline)
+            rows_alone: Document = final | {"problems": []}  # the report lists those already
+            final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
+        flagged = final["comparison"] and final["comparison"]["flags"]
+        if exitstatus in _GREEN and (self._problems or flagged or not complete):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
-        self._problems += unmet
-        if self._machine is not None:
-            finished = exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            self._save(complete=finished and not (session.shouldfail or session.shouldstop))
+        self._outputs.close(final)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._document is not None:
+        if self._final is not None:
             from halfproof.report.render import terminal
 
             terminalreporter.section("halfproof")
-            terminalreporter.line(terminal(self._document))
-            terminalreporter.line(f"Report: {self._folder / 'report.md'}")
-        elif self._problems:
-            terminalreporter.section("halfproof", red=True)
-            terminalreporter.line("\n".join(self._problems))
+            terminalreporter.line(terminal(self._final))
+            terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
 
     def _begin(self) -> None:
-        """Clears away an earlier run's files, and finds out now if the new ones cannot be made."""
-        from halfproof.measure.machine import describe_machine
-
-        self._machine = describe_machine()
+        """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
+        if self._started or self._config.option.collectonly:
+            return
+        started, refusals = describe_run(), []
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._save(complete=False)
-            # With no timed rows, pytest-benchmark would leave the old file in place.
-            if path := self._config.getoption("benchmark_json", None):
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-                Path(path).write_text('{"benchmarks": []}\n')
+            settings_of(self._config)
+            self._read_baseline()  # first, since it may be the file that this run replaces
+        except UsageError as error:
+            refusals.append(str(error))
+        try:
+            notes = [] if refusals else [_IF_KILLED]
+            self._outputs.open(
+                new_document({}, [], complete=False, problems=refusals, notes=notes, run=started)
+            )
         except OSError as error:
-            self._machine = self._document = None
-            pytest.exit(f"halfproof cannot write its results: {error}", returncode=2)
+            refusals.append(f"cannot write its results: {error}")
+            for plugin in self._config.pluginmanager.get_plugins():
+                if type(plugin).__name__ == "LogXML":  # or it would crash on the way out
+                    self._config.pluginmanager.unregister(plugin)
+        if refusals:
+            pytest.exit(f"halfproof: {' '.join(refusals)}", returncode=2)
+        self._started = started
 
-    def _save(self, *, complete: bool) -> None:
-        from halfproof.report.render import markdown
+    def _read_baseline(self) -> None:
+        given = self._config.option.halfproof_baseline
+        path = given and results_file(self._config.invocation_params.dir / given)
+        if path and path.exists():
+            self._baseline = load(path)
+            return
+        missing = f"The baseline is missing: there is no {path}, so nothing was compared."
+        if BASELINE in self._config.option.halfproof_require:
+            raise UsageError(
+                missing if path else "A baseline is required. Give --halfproof-baseline."
+            )
+        if path:
+            self._notes.append(missing)
 
-        problems = self._collection_errors + self._problems
-        document = new_document(
-            self._machine or {}, self._rows, complete=complete, problems=problems
+    def _document(self, *, complete: bool) -> Document:
+        unfinished = [f"{test} did not finish." for test in self._running]
+        return new_document(
+            self._machine,
+            self._rows + self._early_rows,
+            complete=complete,
+            problems=self._problems + unfinished,
+            notes=self._notes,
+            run=self._started,
         )
-        write_whole(self._folder / "results.json", to_json(document))
-        write_whole(self._folder / "report.md", markdown(document))
-        self._document, self._saved_at = document, monotonic()
-
-    def _unmet_requirements(self) -> list[str]:
-        judged = {
-            name
-            for row in self._rows
-            if row["verdict"] != Verdict.SKIPPED
-            for name in (row["precision"], row["device"].partition(":")[0])
-        }
-        unmet = []
-        for name in self._config.getoption("halfproof_require"):
-            gaps = [what for trial, what in self._unjudged if name in trial]
-            if gaps:
-                more = f", and {len(gaps) - 1} more" if len(gaps) > 1 else ""
-                unmet.append(f"{name} is required, but {gaps[0]}{more}.")
-            elif name not in judged:
-                unmet.append(f"{name} is required, but no test judged it.")
-        return unmet

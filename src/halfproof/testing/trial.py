@@ -1,6 +1,5 @@
 """What a test receives as `trial`."""
 
-import json
 import shlex
 from dataclasses import replace
 from functools import partial
@@ -13,14 +12,15 @@ from halfproof.case import Case
 from halfproof.checks.accuracy import run_accuracy
 from halfproof.checks.reproduce import AnyResult, with_reproduction
 from halfproof.checks.speed import DEFAULT_BUDGET, run_speed
+from halfproof.diagnosis.diagnose import DEFAULT_EXPERIMENTS, can_diagnose, run_diagnosis
 from halfproof.judge.limits import Limit
-from halfproof.judge.verdicts import Cause, Verdict
+from halfproof.judge.verdicts import DIAGNOSABLE, Cause, Verdict
 from halfproof.ops.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS
 from halfproof.ops.check import Op, check_op
 from halfproof.ops.result import OpResult
 from halfproof.results import AccuracyResult, SpeedResult
 from halfproof.testing.benchmarks import publish
-from halfproof.testing.run import ROW_PROPERTY
+from halfproof.testing.rows import record, settings_of
 from halfproof.variant import Variant
 
 
@@ -40,8 +40,12 @@ class Trial:
         self, max_drop: Limit = 0.01, *, plan: Plan | None = None
     ) -> AccuracyResult:
         __tracebackhide__ = True
-        max_drop = self._item.config.getoption("halfproof_max_drop") or max_drop
-        result = run_accuracy(self.case, self._with(plan), max_drop)
+        options, variant = self._item.config.option, self._with(plan)
+        max_drop = options.halfproof_max_drop or self._setting("max-drop") or max_drop
+        result = run_accuracy(self.case, variant, max_drop)
+        if options.halfproof_diagnose and result.cause in DIAGNOSABLE and can_diagnose(variant):
+            diagnosis = run_diagnosis(self.case, variant, max_drop, DEFAULT_EXPERIMENTS, False)
+            result = replace(result, diagnosis=diagnosis.to_dict())
         return _settle(with_reproduction(result, self.case, max_drop=max_drop), self._item)
 
     def assert_speedup(
@@ -53,6 +57,7 @@ class Trial:
         budget: float = DEFAULT_BUDGET,
     ) -> SpeedResult:
         __tracebackhide__ = True
+        min_speedup = self._setting("min-speedup") or min_speedup
         for scope, override in self._item.config.getoption("halfproof_min_speedup"):
             if set(scope) <= {self.case.name, self.precision, self.backend, self.device}:
                 min_speedup = override
@@ -62,6 +67,9 @@ class Trial:
         if result.samples or not timed:
             publish(benchmark, result.to_dict())
         return _settle(result, self._item)
+
+    def _setting(self, name: str) -> Any:
+        return settings_of(self._item.config).limit(name, self._variant.names(self.case.name))
 
     def _with(self, plan: Plan | None) -> Variant:
         if plan is None:
@@ -76,7 +84,7 @@ class OpTrial:
     def __init__(self, op: Op, variant: Variant, item: pytest.Item) -> None:
         self.op, self.precision = op, variant.precision
         self.backend, self.device, self.threads = variant.backend, variant.device, variant.threads
-        self._item = item
+        self._variant, self._item = variant, item
         self._check = partial(
             check_op, op, self.precision, device=self.device, threads=self.threads
         )
@@ -100,6 +108,9 @@ class OpTrial:
     ) -> OpResult:
         """Asserts that it is right, then times it. With no `min_speedup`, that is not judged."""
         __tracebackhide__ = True
+        settings, trial = settings_of(self._item.config), self._variant.names(self.op.name)
+        # A limit that is meant for models would be wrong for most shapes.
+        min_speedup = settings.limit("min-speedup", trial, by_name_only=True) or min_speedup
         if benchmark.enabled:
             result = self._check(timed=True, min_speedup=min_speedup, budget=budget, memory=memory)
         else:
@@ -118,12 +129,12 @@ def _settle(result: AnyResult, item: pytest.Item) -> AnyResult:
     __tracebackhide__ = True
     if not (result.reproduce or "").startswith("halfproof "):
         result = replace(result, reproduce=shlex.join(["pytest", item.nodeid]))
-    # Properties travel with the test's report, so rows also arrive from xdist's workers.
-    item.user_properties.append((ROW_PROPERTY, json.dumps(result.to_dict())))
+    result = replace(result, waiver=settings_of(item.config).waiver(result.to_dict()))
+    record(item, result.to_dict())
     if result.verdict == Verdict.SKIPPED:
         pytest.skip(f"{result.cause}: {result.reason}")
     allowed = item.config.getoption("halfproof_allow_inconclusive")
-    if result.verdict == Verdict.INCONCLUSIVE and allowed:
+    if result.waiver or (result.verdict == Verdict.INCONCLUSIVE and allowed):
         pytest.xfail(str(result))
     if result.verdict != Verdict.PASS:
         pytest.fail(str(result), pytrace=False)

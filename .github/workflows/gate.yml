@@ -1,0 +1,64 @@
+# One device's nightly gate. Between nights, kept/ holds the last passing run and the history.
+name: gate
+
+on:
+  workflow_call:
+    inputs:
+      device: { type: string, required: true }
+      runner: { type: string, required: true }
+      accept: { type: boolean, default: false }
+
+jobs:
+  gate:
+    runs-on: ${{ inputs.runner }}
+    timeout-minutes: 120
+    env:
+      DEVICE: ${{ inputs.device }}
+      RUN: ${{ github.run_id }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+
+      - name: Cache the pretrained models and their data
+        uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/huggingface
+            ~/.cache/halfproof
+          key: models-${{ hashFiles('models/pretrained.py', 'datasets/*.toml') }}
+      - name: Restore the baseline and the history
+        uses: actions/cache/restore@v4
+        with:
+          path: kept
+          key: kept-${{ inputs.device }}-${{ env.RUN }}
+          restore-keys: kept-${{ inputs.device }}-
+
+      - name: Run the gate
+        env:
+          BASELINE: ${{ !inputs.accept && '--halfproof-baseline=kept/baseline.json' || '' }}
+        run: >-
+          make nightly ARGS="-m $DEVICE --halfproof-require=$DEVICE --halfproof-diagnose
+          --junitxml=halfproof-report/junit.xml $BASELINE"
+      - name: Keep a passing run as the baseline
+        run: install -D halfproof-report/results.json kept/baseline.json
+
+      - name: Add the run to the history, and plot the trends
+        if: always() && hashFiles('halfproof-report/results.json') != ''
+        run: |
+          install -D halfproof-report/results.json "kept/history/$RUN.json"
+          find kept/history -name '*.json' -mtime +90 -delete
+          env -u GITHUB_STEP_SUMMARY .venv/bin/halfproof report kept/history -o halfproof-report/trends
+      - uses: actions/cache/save@v4
+        if: always() && hashFiles('kept/**') != ''
+        with:
+          path: kept
+          key: kept-${{ inputs.device }}-${{ env.RUN }}
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: report-${{ inputs.device }}
+          path: |
+            halfproof-report
+            out.json

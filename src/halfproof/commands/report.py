@@ -1,0 +1,39 @@
+"""Render results as HTML, Markdown and CSV, with a column for each machine, and trends."""
+
+import argparse
+from pathlib import Path
+
+from halfproof.errors import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "results", nargs="+", type=Path, metavar="RESULTS", help="results files, or folders of them"
+    )
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        default="halfproof-report",
+        metavar="DIR",
+        help="default: %(default)s",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from halfproof.report import summary
+    from halfproof.report.files import append_to_step_summary, write_report
+    from halfproof.report.render import markdown, terminal_lines, terminal_table
+    from halfproof.report.runs import find_runs
+
+    runs = find_runs(args.results)
+    try:
+        write_report(args.output, runs)
+        append_to_step_summary(markdown(runs.columns))
+    except OSError as error:
+        raise UsageError(f"Cannot write the report: {error}") from None
+    print(terminal_table(summary.merged_overview(runs.columns)), end="\n\n")
+    print(terminal_lines(f"{name}: {summary.status(run)[1]}" for name, run in runs.columns.items()))
+    print(f"Report: {args.output / 'report.html'}")
+    return 0

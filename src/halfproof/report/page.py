@@ -1,0 +1,48 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from halfproof.report import compare, operators, summary, tables
+from halfproof.report.document import RED, Document, Row
+from halfproof.report.runs import Runs
+
+if TYPE_CHECKING:
+    from halfproof.report.plots import Plot
+
+
+def page(runs: Runs) -> str:
+    environment = Environment(
+        loader=PackageLoader("halfproof.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html").render(
+        runs=runs.columns,
+        trends={machine: _trends(history) for machine, history in runs.histories.items()},
+        intervals=_intervals,
+        compare=compare,
+        operators=operators,
+        summary=summary,
+        tables=tables,
+        RED=RED,
+    )
+
+
+# Matplotlib is slow to import, and the page that a run starts with has no plot.
+def _intervals(rows: Sequence[Row]) -> list["Plot"]:
+    if not rows:
+        return []
+    from halfproof.report.plots import intervals
+
+    return list(intervals(rows))
+
+
+def _trends(history: Sequence[Document]) -> list["Plot"]:
+    from halfproof.report.plots import trends
+
+    return list(trends(history))

@@ -1,0 +1,84 @@
+"""Finds runs on disk, and decides which get a column and which are history."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfproof.errors import UsageError
+from halfproof.report.document import (
+    FILE_NAME,
+    Document,
+    OtherJsonError,
+    hardware,
+    key_of,
+    load,
+)
+
+
+@dataclass(frozen=True)
+class Runs:
+    columns: dict[str, Document]
+    histories: dict[str, list[Document]]  # by machine, the oldest first
+
+
+@dataclass(frozen=True)
+class _Found:
+    path: Path
+    document: Document
+    named: bool  # on the command line, not found in a folder
+
+
+def find_runs(paths: Sequence[Path]) -> Runs:
+    """Each named file gets a column. Of a folder's runs, so do those that no later one repeats."""
+    found = {run.path.resolve(): run for path in paths for run in _runs_at(path)}.values()
+    machines = defaultdict(list)
+    for run in sorted(found, key=lambda run: run.document["run"]["date"] or ""):
+        machines[repr(hardware(run.document["machine"]))].append(run)
+
+    columns, histories = {}, {}
+    names = _told_apart([_machine_name(runs[0].document) for runs in machines.values()])
+    for name, runs in zip(names, machines.values(), strict=True):
+        current = _current(runs)
+        for run in current:
+            columns[f"{name}, {run.path}" if len(current) > 1 else name] = run.document
+        if len(runs) > 1:
+            histories[name] = [run.document for run in runs]
+    return Runs(columns, histories)
+
+
+def _runs_at(path: Path) -> Iterator[_Found]:
+    if not path.is_dir():
+        yield _Found(path, load(path), named=True)
+        return
+    runs = []
+    for file in sorted(path.rglob("*.json")):
+        with suppress(*[OtherJsonError] * (file.name != FILE_NAME)):  # such as out.json
+            runs.append(_Found(file, load(file), named=False))
+    if not runs:
+        raise UsageError(f"{path} holds no results. Give a {FILE_NAME}, or a folder with some.")
+    yield from runs
+
+
+def _current(runs: Sequence[_Found]) -> list[_Found]:
+    """Jobs that split one night's tests between them share no row, so each keeps its column."""
+    current, later = list[_Found](), set[str]()
+    for run in reversed(runs):
+        keys = set(map(key_of, run.document["results"]))
+        if run.named or not current or (keys and not keys & later):
+            current.append(run)
+        later |= keys
+    return current[::-1]
+
+
+def _machine_name(document: Document) -> str:
+    machine = document["machine"]
+    return " + ".join([machine["cpu"] or "Unknown machine", *dict.fromkeys(machine["gpus"])])
+
+
+def _told_apart(names: Sequence[str]) -> Iterator[str]:
+    seen = Counter[str]()
+    for name in names:
+        seen[name] += 1
+        yield f"{name} ({seen[name]})" if names.count(name) > 1 else name

@@ -1,0 +1,130 @@
+import json
+
+import pytest
+from documents import MACHINE, failing, gemm, save, scored, timed
+from gates import HEALTHY, results
+
+from halfproof.cli import main
+
+ELSEWHERE = MACHINE | {"cpu": "Other CPU"}
+
+
+@pytest.fixture
+def compare(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(old, new, **of_the_new_run):
+        files = save(tmp_path / "old.json", old), save(tmp_path / "new.json", new, **of_the_new_run)
+        status = main(["compare", *files, "--json"])
+        found = json.loads(capsys.readouterr().out)
+        assert status == bool(found["flags"])
+        return found | {"kinds": [flag["kind"] for flag in found["flags"]]}
+
+    return run
+
+
+def perplexity(value):
+    score = {"fp32": 30, "value": value, "limit": 0.3, "higher_is_better": False}
+    return scored(metrics={"perplexity": score})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags"),
+    [
+        (scored(), scored(0.889), []),
+        (scored(), scored(0.885), ["score"]),
+        (scored(0.885), scored(), []),
+        (perplexity(30), perplexity(30.2), ["score"]),
+        (perplexity(30.2), perplexity(30), []),
+        (timed(), timed(1.6 / 1.2), ["speed-up"]),
+        (timed(), timed(1.6 * 0.92), []),  # inside the band
+        (timed(reach=0.2), timed(1.6 / 1.2, reach=0.2), []),  # inside the intervals
+        (timed(), timed(2.5), []),
+        (gemm(), gemm(90), ["efficiency"]),
+        (gemm(), gemm(160), []),
+        (gemm(), gemm(180, peak=400), []),  # the peak rose
+        (gemm(), gemm(90, peak=100), []),  # the whole machine was slower
+        (scored(), failing(scored(), "nonfinite"), ["new failure"]),
+        (scored(), failing(scored(), "too-few-examples", "inconclusive"), ["new failure"]),
+        (failing(scored(), "error"), failing(scored(), "error"), []),
+        (failing(scored(), "error"), failing(scored(), "nonfinite"), ["new failure"]),
+        (scored(), failing(scored(waiver="being mended"), "error"), []),
+        (timed(), failing(timed(), "noisy", "inconclusive"), []),
+        (timed(), failing(timed(), "not-timed", "skipped"), ["no longer judged"]),
+        (gemm(), failing(gemm(), "over-budget", "skipped"), []),
+        (scored(), scored(case="renamed"), ["vanished"]),
+        (timed(), timed(threads=2), ["vanished"]),
+        (scored(), failing(scored(case="new"), "error"), ["new failure", "vanished"]),
+    ],
+)
+def test_what_is_flagged(compare, old, new, flags):
+    assert compare([old], [new])["kinds"] == flags
+
+
+def test_a_fall_in_fp32_too_is_a_fall(compare):
+    damaged = scored(metrics={"f1": {"fp32": 0.85, "value": 0.85, "drop": 0}})
+    assert "f1 went from 0.8900 to 0.8500" in compare([scored()], [damaged])["flags"][0]["message"]
+
+
+def test_rows_with_one_key_pair_up_in_order(compare):
+    assert compare([scored(), scored(0.5)], [scored(), scored(0.5)])["kinds"] == []
+    assert compare([scored(), scored(0.5)], [scored()])["kinds"] == ["vanished"]
+
+
+def test_other_hardware_is_judged_on_scores_alone(compare):
+    old = [scored(), timed(), timed(threads=4), gemm()]
+    new = [scored(0.88), failing(timed(0.8, threads=2), "slow"), gemm(20)]
+    found = compare(old, new, machine=ELSEWHERE)
+    assert found["kinds"] == ["score"]
+    assert "not judged across different hardware: cpu went from Bench CPU to" in found["notes"][0]
+
+
+def test_it_says_what_changed_around_the_run(compare):
+    upgraded = MACHINE | {"versions": {"torch": "2.14.0"}}
+    old, new = ([scored(data_fingerprint=digest)] for digest in ("aa", "bb"))
+    assert compare(old, new, machine=upgraded, run={"commit": "c0ffee"})["changes"] == [
+        "torch went from 2.13.0 to 2.14.0",
+        "commit went from none to c0ffee",
+        "the data fingerprint of ner went from aa to bb",
+    ]
+
+
+def test_a_broken_new_run_is_flagged(compare):
+    found = compare([scored()], [scored()], complete=False, problems=["a test raised."])
+    assert found["kinds"] == ["problem", "incomplete"]
+
+
+def test_the_band_is_a_setting(compare, tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.halfproof]\nnoise-band = 0.3\n")
+    found = compare([timed()], [timed(1.6 / 1.2)])
+    assert (found["kinds"], "is 30%" in found["notes"][0]) == ([], True)
+
+
+def test_a_baseline_fails_a_run_that_slowed_but_still_meets_its_limit(gate, pytester):
+    gate(HEALTHY, "--halfproof-report=last")
+    assert gate(HEALTHY, "--halfproof-baseline=last").ret == 0
+    run = gate(HEALTHY.replace("0.015", "0.018"), "--halfproof-baseline=last/results.json")
+    run.assert_outcomes(passed=2, deselected=4)
+    run.stdout.fnmatch_lines(["Flag, speed-up: *fell from 2.00x * to 1.67x *", "The gate fails."])
+    assert run.ret == 1
+    for name in ("report.md", "report.html"):
+        assert "fell from 2.00x" in (pytester.path / "halfproof-report" / name).read_text()
+
+
+def test_the_baseline_may_be_the_file_that_the_run_replaces(gate):
+    gate(HEALTHY)
+    run = gate(HEALTHY, "--halfproof-baseline=halfproof-report", "-k", "speed")
+    run.stdout.fnmatch_lines(["Flag, vanished: plain_bf16 *"])
+
+
+def test_a_missing_baseline_is_reported_and_can_be_required(gate, pytester):
+    assert gate(HEALTHY, "--halfproof-baseline=gone.json").ret == 0
+    assert "The baseline is missing" in results(pytester)["notes"][0]
+    assert gate(HEALTHY, "--halfproof-baseline=gone.json", "--halfproof-require=baseline").ret == 2
+
+
+def test_a_corrupt_baseline_stops_the_run_before_any_work(gate, pytester):
+    pytester.makefile(".json", old='{"schema": 1, "resu')
+    run = gate(HEALTHY, "--halfproof-baseline=old.json")
+    assert (run.ret, results(pytester)["results"]) == (2, [])
+    run.stderr.fnmatch_lines(["*old.json is corrupt*"])

@@ -1,0 +1,225 @@
+import csv
+import json
+import re
+from html.parser import HTMLParser
+from importlib.resources import files
+
+import pytest
+from documents import MACHINE, failing, gemm, save, scored, timed
+from gates import HEALTHY, results
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import halfproof as hp
+from halfproof.cli import main
+from halfproof.errors import UsageError
+from halfproof.judge.verdicts import Cause
+from halfproof.ops.shapes import Gemm
+from halfproof.report import document
+from halfproof.report.render import markdown
+
+HOSTILE = "<script>|=1+1"
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], [], []
+        self.feed(html)
+        self.text = " ".join(self.texts)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.texts += [data.strip()] * (bool(data.strip()) and self.lasttag != "style")
+
+
+def as_github_shows(text):
+    return Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text))
+
+
+@pytest.fixture
+def report(tmp_path):
+    def run(*paths):
+        assert main(["report", *map(str, paths), "-o", str(tmp_path / "out")]) == 0
+        html, md, table = (
+            (tmp_path / f"out/report.{kind}").read_text() for kind in ("html", "md", "csv")
+        )
+        return Page(html), as_github_shows(md), list(csv.DictReader(table.splitlines(True)))
+
+    return run
+
+
+def test_the_page_answers_first_with_failures_on_top_and_fetches_nothing(report, tmp_path):
+    broken = failing(scored(0.5, case="broken", reproduce="halfproof check x:y"), "accuracy")
+    rows = [scored(), timed(), broken, gemm(reproduce="halfproof ops sizes.txt")]
+    html, md, _ = report(save(tmp_path / "run.json", rows))
+    for shown in (html, md):
+        assert re.search(r"The gate fails.*broken.*no \(accuracy\).*ner.* yes .*1.60x", shown.text)
+    assert html.tags.count("svg") == 2
+    assert {"halfproof check x:y", "halfproof ops sizes.txt", "F1 score"} <= set(html.texts)
+    links = [value for name, value in html.attributes if name.endswith(("src", "href"))]
+    assert all(link.startswith("#") for link in links)
+    assert not {"script", "link"} & set(html.tags)
+
+
+@pytest.mark.parametrize(
+    ("rows", "more", "headline"),
+    [
+        ([scored()], {}, "The gate passes."),
+        ([scored()], {"complete": False}, "The run is incomplete"),
+        ([scored()], {"problems": ["bf16 is required."]}, "The gate fails."),
+        ([scored(), failing(gemm(), "accuracy")], {}, "The gate fails."),
+        ([scored(), failing(timed(), "noisy", "inconclusive")], {}, "The gate is not settled."),
+        ([failing(timed(), "not-timed", "skipped")], {}, "Nothing was judged."),
+        ([], {"machine": {}}, "Nothing was judged."),
+    ],
+)
+def test_the_headline(report, tmp_path, rows, more, headline):
+    html, md, _ = report(save(tmp_path / "run.json", rows, **more))
+    assert html.texts[0].startswith(f"halfproof: {headline}")
+    assert md.texts[0].startswith(f"halfproof: {headline}")
+
+
+@pytest.mark.parametrize(
+    ("rows", "answer"),
+    [
+        ([timed()], "not judged"),
+        ([scored(), failing(timed(), "slow")], "yes"),
+        ([scored(), failing(timed(), "error")], "no (error)"),
+        ([failing(scored(), "too-few-examples", "inconclusive")], "not proven (too-few-examples)"),
+    ],
+)
+def test_only_proven_accuracy_says_yes(report, tmp_path, rows, answer):
+    assert answer in report(save(tmp_path / "run.json", rows))[0].texts
+
+
+def test_a_hostile_name_stays_text_from_the_test_to_every_file(gate, pytester):
+    renamed = f"replace(specimen('plain_bf16'), name={HOSTILE!r})"
+    source = "from dataclasses import replace\n" + HEALTHY.replace(
+        "specimen('plain_bf16')", renamed
+    )
+    assert gate(source).ret == 0
+    folder = pytester.path / "halfproof-report"
+    html, md = Page((folder / "report.html").read_text()), (folder / "report.md").read_text()
+    for shown in (html, as_github_shows(md)):
+        assert HOSTILE in shown.texts
+        assert "script" not in shown.tags
+    with (folder / "report.csv").open(newline="") as table:
+        assert next(csv.DictReader(table))["case"] == HOSTILE
+
+
+@pytest.mark.parametrize("text", [HOSTILE, "=1+1", "$\\frac{", "</svg><b>", "_粵語\ud800"])
+def test_every_kind_of_users_text_stays_text(report, tmp_path, text):
+    scores = {key: {"fp32": 1, "value": 0.5} for key in ("precision", "recall", "f1")}
+    row = failing(scored(0.5, case=text, reproduce=text, warnings=[text]), "accuracy") | {
+        "reason": text,
+        "classes": {text: {"gold": 3, "metrics": scores}},
+        "changed_examples": [{"index": 0, "change": text, "text": text}],
+        "diagnosis": {"summary": text, "modules": [{"name": text}]},
+    }
+    for night in "12":
+        save(tmp_path / f"runs/{night}.json", [row, timed(case=text)], machine={"cpu": text})
+    html, md, table = report(tmp_path / "runs")
+    visible = text.encode(errors="backslashreplace").decode()
+    for shown in (html, md):
+        assert visible in shown.texts
+        assert not {"script", "b"} & set(shown.tags)
+    assert table[0]["case"] == ("'=1+1" if text == "=1+1" else visible)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.text(alphabet="a1 \\`*_[]()<>|&;#~-+.!=$", min_size=1, max_size=8)
+    .map(str.strip)
+    .filter(bool)
+)
+def test_markdown_shows_any_name_as_it_is(tmp_path_factory, name):
+    path = tmp_path_factory.getbasetemp() / "any.json"
+    save(path, [failing(scored(case=name), "accuracy")])
+    shown = as_github_shows(markdown({"": document.load(path)}))
+    assert name in shown.texts
+    assert f"{name} at bf16 (onednn, cpu): fail (accuracy): it is accuracy." in shown.texts
+
+
+def test_markdown_fits_a_pull_request_however_large_the_run(report, tmp_path):
+    rows = [
+        failing(scored(case=f"model {n}"), "error") | {"reason": "x" * 9000} for n in range(400)
+    ]
+    report(save(tmp_path / "run.json", rows))
+    assert len((tmp_path / "out/report.md").read_text()) < 65_536
+
+
+def test_machines_get_a_column_each(report, tmp_path):
+    here = save(tmp_path / "a.json", [scored(), timed(), scored(case="only here")])
+    rows = [failing(scored(), "nonfinite"), timed(2.5, threads=8)]
+    there = save(tmp_path / "b.json", rows, machine=MACHINE | {"cpu": "Other CPU"})
+    html, md, table = report(here, there)
+    for shown in (html, md):
+        assert re.search(
+            r"Path Bench CPU Other CPU ner .* yes.*1.60x.*no \(nonfinite\).*2.50x", shown.text
+        )
+        assert "not run" in shown.texts
+    assert [line["run"] for line in table] == ["Bench CPU"] * 3 + ["Other CPU"] * 2
+
+
+def test_a_folder_shows_its_latest_run_and_the_trends(report, tmp_path):
+    for name, day, ratio in (("a", 3, 1.3), ("b", 1, 1.6), ("c", 2, 1.5)):
+        run = {"date": f"2027-01-0{day}T02:00:00+00:00"}
+        save(tmp_path / f"runs/{name}/results.json", [scored(), timed(ratio), gemm()], run=run)
+    (tmp_path / "runs/a/out.json").write_text('{"benchmarks": []}')
+    html, _, table = report(tmp_path / "runs")
+    assert table[1]["speedup.value"] == "1.3"
+    assert html.tags.count("svg") == 2 + 3
+    assert re.search("Trends.*ner at BF16 on cpu: speed-up.*2027-01-01", html.text)
+
+
+def test_jobs_that_split_a_night_do_not_hide_each_other(report, tmp_path):
+    save(tmp_path / "runs/1.json", [failing(scored(), "nonfinite")])
+    save(tmp_path / "runs/2.json", [scored(backend="ipex")])
+    assert "no (nonfinite)" in report(tmp_path / "runs")[0].texts
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("", "is corrupt, or is not JSON"),
+        ('{"schema": 1, "results": [', "is corrupt, or is not JSON"),
+        ("[" * 100_000, "is corrupt, or is not JSON"),
+        ('{"schema": 1, "results": [NaN]}', "JSON has no NaN"),
+        ('{"benchmarks": []}', "does not hold halfproof's results"),
+        ('{"schema": 2, "results": {}}', "schema 2, which is newer"),
+        ('{"schema": 1, "machine": {}, "complete": true, "results": [{}]}', "results[0] must"),
+        (None, "Cannot read"),
+    ],
+)
+def test_a_bad_file_gets_one_clear_error(tmp_path, capsys, content, complaint):
+    path = tmp_path / "results.json"
+    if content is not None:
+        path.write_text(content)
+    for command in (["report", "-o", str(tmp_path)], ["compare", str(path)]):
+        assert main([*command, str(path)]) == 2
+        assert complaint in capsys.readouterr().err
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "results.json").open("wb") as file:
+        file.truncate(document.MAX_BYTES + 1)
+    with pytest.raises(UsageError, match="over the limit of 256 MB"):
+        document.load(tmp_path)
+
+
+def test_the_schema_describes_every_key_that_a_run_writes(gate, pytester):
+    gate(HEALTHY)
+    written = results(pytester)
+    written["results"].append(hp.check_op(Gemm(m=8, n=9, k=10), "bf16", timed=True).to_dict())
+    schema = json.loads(files("halfproof.report").joinpath("results.schema.json").read_text())
+    described = schema["definitions"]["row"]["properties"]
+    assert {key for row in written["results"] for key in row} == set(described)
+    assert set(written) == set(schema["properties"])
+    assert described["cause"]["enum"] == [None, *Cause]
+    (pytester.path / "all.json").write_text(json.dumps(written))
+    assert len(document.load(pytester.path / "all.json")["results"]) == 3

@@ -1,0 +1,109 @@
+"""Nothing is lost, and nothing stale passes for new."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from gates import ACCURACY, HEALTHY, causes, results
+
+from halfproof.cli import main
+from halfproof.report.document import load
+
+THEN = "\n@on_cpu(specimen('plain_bf16'))\ndef test_last(trial):\n    {}\n"
+FILES = ("--benchmark-json=out.json", "--junitxml=junit.xml")
+
+
+def report(pytester, name):
+    return (pytester.path / "halfproof-report" / name).read_text()
+
+
+@pytest.mark.parametrize("signal", ["SIGKILL", "SIGSEGV", "SIGINT"])
+def test_a_killed_run_keeps_its_finished_rows(gate, pytester, signal, capsys):
+    gate(HEALTHY, *FILES)
+    die = f"import signal; trial.assert_accuracy(); signal.raise_signal(signal.{signal})"
+    assert gate(HEALTHY + THEN.format(die), *FILES, own_process=True).ret not in (0, 1)
+
+    document = load(pytester.path / "halfproof-report")
+    assert (document["complete"], causes(pytester)) == (False, [None] * 3)
+    assert "test_last" in document["problems"][0]
+    for name in ("report.md", "report.html"):
+        assert "The run is incomplete" in report(pytester, name)
+    if signal != "SIGINT":
+        assert json.loads((pytester.path / "out.json").read_text())["benchmarks"] == []
+        assert (pytester.path / "junit.xml").read_text() == ""
+    assert main(["report", "halfproof-report/results.json"]) == 0
+    assert "Verdicts: 3 pass." in report(pytester, "report.html")
+
+
+def test_leaving_early_with_status_0_is_not_green(gate):
+    assert gate(HEALTHY + THEN.format("pytest.exit('bye', returncode=0)")).ret == 1
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "conftest"),
+    [(HEALTHY, ["-k", "nothing"], ""), ("import gone", [], ""), (HEALTHY, [], "import gone")],
+)
+def test_a_run_that_never_reaches_a_test_leaves_no_old_report(
+    gate, pytester, source, arguments, conftest
+):
+    gate(HEALTHY, "--benchmark-json=out.json")
+    pytester.makeconftest(conftest)
+    gate(source, "--benchmark-json=out.json", *arguments)
+    assert results(pytester)["results"] == []
+    assert json.loads((pytester.path / "out.json").read_text())["benchmarks"] == []
+    for name in ("report.md", "report.html", "report.csv"):
+        assert "pass" not in report(pytester, name).split("</style>")[-1]
+
+
+def test_other_tests_and_listings_leave_the_report_alone(gate, pytester):
+    gate(HEALTHY)
+    before = results(pytester)
+    gate(HEALTHY, "--collect-only", "--halfproof-require=bf16")
+    pytester.makepyfile(test_other="def test_other(): pass")
+    pytester.runpytest_inprocess("test_other.py").assert_outcomes(passed=1)
+    assert results(pytester) == before
+
+
+@pytest.mark.parametrize("option", ["--halfproof-report", "--benchmark-json", "--junitxml", None])
+def test_an_unwritable_path_stops_the_run_before_any_work(gate, pytester, monkeypatch, option):
+    pytester.makefile(".txt", taken="")
+    if option is None:
+        monkeypatch.setenv("GITHUB_STEP_SUMMARY", "taken.txt/file")
+    run = gate(THEN.format("open('ran', 'w')"), *[f"{option}=taken.txt/file"] * bool(option))
+    assert (run.ret, (pytester.path / "ran").exists()) == (2, False)
+    assert "cannot write its results" in run.stdout.str() + run.stderr.str()
+
+
+def test_the_step_summary_and_junit_carry_the_figures(gate, pytester, monkeypatch):
+    summary = pytester.makefile(".md", summary="An earlier step.")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
+    gate(HEALTHY, "--junitxml=junit.xml")
+    assert summary.read_text() == "An earlier step.\n" + report(pytester, "report.md")
+
+    tree = ElementTree.parse(pytester.path / "junit.xml")
+    figures = {each.get("name"): each.get("value") for each in tree.iter("property")}
+    assert float(figures["halfproof.speed.speedup.lower"]) == pytest.approx(2)
+    drop = results(pytester)["results"][0]["metrics"]["accuracy"]["drop"]
+    assert float(figures["halfproof.accuracy.accuracy.drop"]) == drop
+
+
+def test_under_xdist_rows_reach_one_report_and_speed_is_not_timed(gate, pytester):
+    source = HEALTHY + THEN.format("trial.assert_accuracy()")
+    gate(source, "-n", "2", own_process=True).assert_outcomes(passed=2, skipped=1)
+    assert sorted(causes(pytester), key=str) == [None, None, "not-timed"]
+    assert results(pytester)["complete"]
+
+
+def test_a_crashed_worker_fails_the_report(gate, pytester):
+    gate(HEALTHY + THEN.format("import os; os._exit(9)"), "-n", "2", own_process=True)
+    assert "test_last" in results(pytester)["problems"][0]
+    assert "The gate passes" not in report(pytester, "report.md")
+
+
+def test_a_diagnosis_can_join_the_report(gate, pytester):
+    source = ACCURACY.format("specimen('ffn_overflow'), modes=['cast']")
+    gate(source, "-m", "fp16", "--halfproof-diagnose").stdout.fnmatch_lines(
+        ["Diagnosis: Keep in *"]
+    )
+    assert results(pytester)["results"][0]["diagnosis"]["plan"]["keep_fp32"]
+    assert "Diagnosis: keep these in FP32" in report(pytester, "report.html")
