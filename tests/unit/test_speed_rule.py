@@ -41,6 +41,16 @@ def test_a_ratio_at_the_limit_is_inconclusive_after_160_pairs(clock):
     assert (result.verdict, result.cause, len(result.samples)) == ("inconclusive", "noisy", 160)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "pairs", "lower"),
+    [([0.0102] + [0.01] * 9, 10, 1.96), ([0.016] + [0.01] * 9, 20, 2), ([0.016, 0.01], 40, 1.25)],
+)
+def test_a_wide_interval_is_narrowed_for_up_to_40_pairs(clock, seconds, pairs, lower):
+    result = hp.check_speed(clock.case(0.02, cycle(seconds).__next__), "bf16")
+    assert (result.verdict, len(result.samples)) == ("pass", pairs)
+    assert result.speedup.lower == pytest.approx(lower, abs=0.01)
+
+
 def test_a_budget_that_ends_before_the_first_look_gives_no_verdict(clock):
     result = hp.check_speed(clock.case(4.0, 1.0), "bf16", budget=15)
     assert (result.cause, len(result.samples), result.speedup.lower) == ("noisy", 3, None)
@@ -88,7 +98,9 @@ def noisy_pairs(random, ratio):
     ("ratio", "verdict", "least", "most"),
     [(1.0, "fail", 0, 0), (0.9, "fail", 0.99, 1), (0.95, "pass", 0, 0.05)],
 )
-def test_error_rates_under_bursty_load(ratio, verdict, least, most):
+@pytest.mark.parametrize("widest", [1.12, np.inf])
+def test_error_rates_under_bursty_load(ratio, verdict, least, most, widest):
     random = np.random.default_rng(0)
-    verdicts = [judge_speed(noisy_pairs(random, ratio), 0.95)[0].verdict for _ in range(1000)]
+    races = (noisy_pairs(random, ratio) for _ in range(1000))
+    verdicts = [judge_speed(race, 0.95, widest)[0].verdict for race in races]
     assert least <= verdicts.count(verdict) / 1000 <= most

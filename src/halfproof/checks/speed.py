@@ -33,6 +33,8 @@ from halfproof.variant import Variant
 
 DEFAULT_BUDGET = 60.0
 _UNJUDGED_ROUNDS = 5
+# Wider intervals from two nights would overlap across a 20% slowdown.
+_WIDEST_INTERVAL = 1.12
 # Emulation can be 30 times slower than FP32, and is shown only to say so.
 _EMULATED_EXAMPLES, _EMULATED_BUDGET = 2, 1.0
 
@@ -126,7 +128,8 @@ def _race(
             f"{speedup.value:.2f}x FP32's speed on {examples} examples.",
         )
     else:
-        ruling, speedup, pairs = judge_speed(interleave(*stopwatches, budget), min_speedup)
+        race = interleave(*stopwatches, budget)
+        ruling, speedup, pairs = judge_speed(race, min_speedup, _WIDEST_INTERVAL)
 
     baseline_samples, candidate_samples = zip(*pairs, strict=True)
     native_samples: Sequence[float] = baseline_samples

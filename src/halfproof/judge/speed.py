@@ -9,6 +9,7 @@ from halfproof.judge.verdicts import Cause, Ruling
 
 # After this many pairs, the k-th smallest and k-th largest ratios bound the median.
 LOOKS = {10: 1, 20: 5, 40: 13, 80: 30, 160: 65}
+_LAST_LOOK_FOR_WIDTH = 40
 
 Pair = tuple[float, float]  # seconds for the baseline, and for the candidate
 
@@ -25,8 +26,13 @@ def median_ratio(pairs: Iterable[Pair]) -> float:
     return math.exp(median(math.log(baseline / candidate) for baseline, candidate in pairs))
 
 
-def judge_speed(pairs: Iterable[Pair], min_speedup: float) -> tuple[Ruling, Speedup, list[Pair]]:
-    """Draws pairs until they settle the question, or run out. Returns those that it drew."""
+def judge_speed(
+    pairs: Iterable[Pair], min_speedup: float, widest: float = math.inf
+) -> tuple[Ruling, Speedup, list[Pair]]:
+    """Draws pairs until they settle the question, or run out. Returns those that it drew.
+
+    It goes on a while longer if the interval's ends are more than `widest` times apart.
+    """
     drawn: list[Pair] = []
     lower = upper = None
     for pair in pairs:
@@ -34,7 +40,9 @@ def judge_speed(pairs: Iterable[Pair], min_speedup: float) -> tuple[Ruling, Spee
         if rank := LOOKS.get(len(drawn)):
             ratios = sorted(baseline / candidate for baseline, candidate in drawn)
             lower, upper = ratios[rank - 1], ratios[-rank]
-            if lower > min_speedup or upper < min_speedup or len(drawn) == max(LOOKS):
+            settled = lower > min_speedup or upper < min_speedup
+            narrow = upper <= lower * widest or len(drawn) >= _LAST_LOOK_FOR_WIDTH
+            if (settled and narrow) or len(drawn) == max(LOOKS):
                 break
     speedup = Speedup(median_ratio(drawn), lower, upper, min_speedup)
     return _rule(speedup, min_speedup, len(drawn)), speedup, drawn
