@@ -67,7 +67,11 @@ class Way:
 
     @property
     def speeds(self) -> str:
-        return "; ".join(dict.fromkeys(map(speed_of, self.timed)))
+        speeds = list(map(speed_of, self.timed))
+        if len(set(speeds)) < 2:
+            return "".join(speeds[:1])
+        threads = (counted(row["threads"] or 1, "thread") for row in self.timed)
+        return "; ".join(map("{}: {}".format, threads, speeds))
 
     @property
     def low_work(self) -> str:

@@ -1,5 +1,6 @@
 """Collects a pytest run's rows, and writes and prints its report."""
 
+import os
 from typing import Any
 
 import pytest
@@ -135,7 +136,7 @@ class Run:
             refusals.append(f"cannot write its results: {error}")
             for plugin in self._config.pluginmanager.get_plugins():
                 if type(plugin).__name__ == "LogXML":  # or it would crash on the way out
-                    self._config.pluginmanager.unregister(plugin)
+                    vars(plugin)["logfile"] = os.devnull
         if refusals:
             pytest.exit(f"halfproof: {' '.join(refusals)}", returncode=2)
         self._started = started
