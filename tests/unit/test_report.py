@@ -97,6 +97,20 @@ def test_only_proven_accuracy_says_yes(report, tmp_path, rows, answer):
     assert answer in report(save(tmp_path / "run.json", rows))[0].texts
 
 
+@pytest.mark.parametrize(
+    ("second", "speeds"),
+    [
+        (timed(1.5, threads=2), "1.60x on 1 thread, 1.50x on 2 threads: pass"),
+        (
+            failing(timed(0.8, threads=2), "slow"),
+            "1.60x on 1 thread: pass; 0.80x on 2 threads: fail (slow)",
+        ),
+    ],
+)
+def test_the_summary_names_each_speedups_threads(report, tmp_path, second, speeds):
+    assert speeds in report(save(tmp_path / "run.json", [timed(), second]))[1].texts
+
+
 def test_a_hostile_name_stays_text_from_the_test_to_every_file(gate, pytester):
     renamed = f"replace(specimen('plain_bf16'), name={HOSTILE!r})"
     source = "from dataclasses import replace\n" + HEALTHY.replace(

@@ -67,11 +67,11 @@ class Way:
 
     @property
     def speeds(self) -> str:
-        speeds = list(map(speed_of, self.timed))
-        if len(set(speeds)) < 2:
-            return "".join(speeds[:1])
-        threads = (counted(row["threads"] or 1, "thread") for row in self.timed)
-        return "; ".join(map("{}: {}".format, threads, speeds))
+        def with_verdict(rows: Sequence[Row]) -> str:
+            figures = ", ".join(_speedup_on_threads(row) for row in rows if row["speedup"])
+            return ": ".join(filter(None, [figures, verdict_of(rows[0])]))
+
+        return "; ".join(map(with_verdict, grouped(self.timed, "verdict", "cause", "waiver")))
 
     @property
     def low_work(self) -> str:
@@ -107,6 +107,11 @@ def speed_of(row: Row) -> str:
     if not row["speedup"]:
         return verdict_of(row)
     return f"{row['speedup']['value']:.2f}x {verdict_of(row)}"
+
+
+def _speedup_on_threads(row: Row) -> str:
+    threads = f" on {counted(row['threads'], 'thread')}" if row["threads"] else ""
+    return f"{row['speedup']['value']:.2f}x{threads}"
 
 
 def overview(rows: Sequence[Row]) -> Table:
