@@ -33,6 +33,8 @@ def tune(monkeypatch, tmp_path, capsys):
             if name == "missing":
                 raise RuntimeError("not on this CPU")
             spend(seconds)
+            if name == "slow_with_a_bias" and bias is not None:
+                spend(seconds)
             return nn.functional.linear(x, weight, bias) * (1.001 if name == "wrong" else 1)
 
         return lambda weight, bias, rows: lambda x: multiply(x, weight, bias)
@@ -70,6 +72,11 @@ def test_a_size_that_gains_nothing_keeps_its_way_and_is_listed(tune, rival):
 def test_optimize_takes_a_winner_only_if_it_beats_the_untuned_way_too(tune, untuned, applies):
     size, report = tune(blas=0.04, rival=0.02, panels=untuned)
     assert (size["outcome"], size["applies"], "1.50x" in report) == ("faster", applies, applies)
+
+
+def test_a_gain_that_a_layers_bias_would_undo_does_not_apply(tune):
+    size, _ = tune(blas=0.04, slow_with_a_bias=0.02, panels=0.03)
+    assert (size["way"], size["applies"]) == ("slow_with_a_bias", False)
 
 
 def test_a_way_that_is_only_sometimes_faster_is_not_kept(tune):

@@ -99,7 +99,7 @@ def _refusal(op: Gemm, variant: Variant, budget: Budget) -> Ruling | None:
     if not machine.is_native(variant.precision, device):
         return Ruling(Cause.NO_HARDWARE, f"this {device.type} only emulates {variant.precision}.")
     ways = len(WAYS[device.type])
-    weights = ways * op.batch * op.m * op.k * DTYPES[variant.precision].itemsize
+    weights = (ways + 2) * op.batch * op.m * op.k * DTYPES[variant.precision].itemsize
     # Each way is checked, warmed up and timed, and then the best needs its pairs.
     runs = 3 * ways + 2 * ROUNDS
     return budget.refusal(op, variant.precision, device, runs=runs, extra_bytes=weights)
@@ -133,7 +133,8 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
     applies, over_untuned = False, None
     untuned = entrants.get(untuned_way(run.op.m, run.op.k), entrants["blas"])
     if way and _is_linear_layer(run) and chosen is not untuned:
-        beaten, over_untuned, _ = _final(untuned, chosen, run.device, budget.left)
+        layers = _with_bias(untuned, run), _with_bias(chosen, run)
+        beaten, over_untuned, _ = _final(*layers, run.device, budget.left)
         applies = beaten.cause is None
     return entry(
         outcome={None: "faster", Cause.SLOW: "no gain"}.get(ruling.cause, "unproven"),
@@ -164,6 +165,12 @@ def _final(
 def _is_linear_layer(run: GemmRun) -> bool:
     """A layer can store its weight either way round, but its input comes row by row."""
     return run.device.type == "cpu" and run.op.batch == 1 and run.op.transpose[1] == "N"
+
+
+def _with_bias(entrant: _Entrant, run: GemmRun) -> _Entrant:
+    """Layers have one. It is free in some ways, and costs others a pass over the result."""
+    multiply = WAYS["cpu"][entrant.way](run.weight[0], run.weight.new_ones(run.op.m), run.op.n)
+    return replace(entrant, multiply=on_threads(multiply, entrant.threads))
 
 
 def _entrants(run: GemmRun) -> Iterator[_Entrant]:
