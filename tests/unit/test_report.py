@@ -192,9 +192,31 @@ def test_a_folder_shows_its_latest_run_and_the_trends(report, tmp_path):
 
 
 def test_jobs_that_split_a_night_do_not_hide_each_other(report, tmp_path):
-    save(tmp_path / "runs/1.json", [failing(scored(), "nonfinite")])
-    save(tmp_path / "runs/2.json", [scored(backend="ipex")])
+    untimed = failing(timed(), "not-timed", "skipped")
+    save(tmp_path / "runs/1.json", [failing(scored(), "nonfinite"), untimed])
+    save(tmp_path / "runs/2.json", [scored(backend="ipex"), timed()])
     assert "no (nonfinite)" in report(tmp_path / "runs")[0].texts
+
+
+def test_each_named_report_folder_gets_a_column(report, tmp_path):
+    save(tmp_path / "a/results.json", [failing(scored(), "nonfinite")])
+    save(tmp_path / "b/results.json", [scored()])
+    assert {"no (nonfinite)", "yes"} <= set(report(tmp_path / "a", tmp_path / "b")[0].texts)
+
+
+@pytest.mark.parametrize(("day", "shown"), [(1, False), (3, True)])
+def test_a_night_that_never_started_shows_until_the_next(report, tmp_path, day, shown):
+    save(tmp_path / "runs/good.json", [scored()], run={"date": "2027-01-02"})
+    run = {"date": f"2027-01-0{day}"}
+    save(tmp_path / "runs/broken.json", [], machine={}, complete=False, run=run)
+    assert ("The run is incomplete" in report(tmp_path / "runs")[0].text) == shown
+
+
+def test_another_runs_report_is_not_overwritten(tmp_path, capsys):
+    save(tmp_path / "live/results.json", [failing(scored(), "nonfinite")])
+    passing = save(tmp_path / "other.json", [scored()])
+    assert main(["report", passing, "-o", str(tmp_path / "live")]) == 2
+    assert "holds another run's report" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

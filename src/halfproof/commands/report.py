@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from halfproof.errors import UsageError
+from halfproof.report.document import FILE_NAME
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +29,9 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.report.runs import find_runs
 
     runs = find_runs(args.results)
+    owner = (args.output / FILE_NAME).resolve()
+    if owner.exists() and not any(owner.is_relative_to(path.resolve()) for path in args.results):
+        raise UsageError(f"{args.output} holds another run's report. Give -o a different folder.")
     try:
         write_report(args.output, runs)
         append_to_step_summary(markdown(runs.columns))

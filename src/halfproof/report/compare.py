@@ -8,7 +8,15 @@ from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict
 from halfproof.report.document import KEY, RED, Document, Row, hardware, key_of
-from halfproof.report.tables import capped, counted, explained, formatted, interval, name_of
+from halfproof.report.tables import (
+    capped,
+    counted,
+    explained,
+    formatted,
+    grouped,
+    interval,
+    name_of,
+)
 
 Comparison = dict[str, Any]
 Flag = tuple[str, str]  # its kind, and the evidence
@@ -75,10 +83,14 @@ def in_words(comparison: Comparison, most: int | None = None) -> list[str]:
 
 
 def _by_key(rows: Sequence[Row], same_hardware: bool) -> dict[tuple[str, int], Row]:
-    """Rows that share a key pair up in order. Thread counts follow the hardware."""
+    """Thread counts follow the hardware, so there they pair up by rank."""
+
+    def rank(row: Row) -> tuple[int, str, str]:  # not as they finished, which xdist shuffles
+        return row["threads"] or 0, row["reproduce"] or "", row.get("data_fingerprint") or ""
+
     parts = KEY if same_hardware else [part for part in KEY if part != "threads"]
     seen, keyed = Counter[str](), {}
-    for row in rows:
+    for row in sorted(rows, key=rank):
         key = key_of(row, parts)
         seen[key] += 1
         keyed[key, seen[key]] = row
@@ -155,9 +167,14 @@ def _changes(old: Document, new: Document) -> list[str]:
     def circumstances(document: Document) -> dict[str, Any]:
         return document["machine"].get("versions", {}) | {"commit": document["run"]["commit"]}
 
-    def fingerprints(document: Document) -> dict[str, str]:
+    def fingerprints(document: Document) -> dict[str, list[str]]:
         rows = (row for row in document["results"] if row.get("data_fingerprint"))
-        return {f"the data fingerprint of {row['case']}": row["data_fingerprint"] for row in rows}
+        return {
+            f"the data fingerprint of {group[0]['case']}": sorted(
+                {row["data_fingerprint"] for row in group}
+            )
+            for group in grouped(rows, "case")
+        }
 
     then, now = fingerprints(old), fingerprints(new)
     shared = [{name: side[name] for name in then if name in now} for side in (then, now)]

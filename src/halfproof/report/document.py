@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -62,6 +62,10 @@ def describe_run() -> dict[str, str | None]:
 
 def key_of(row: Row, parts: Sequence[str] = KEY) -> str:
     return json.dumps([row[part] for part in parts], sort_keys=True)
+
+
+def judged(rows: Iterable[Row]) -> list[Row]:
+    return [row for row in rows if row["verdict"] != Verdict.SKIPPED]
 
 
 def hardware(machine: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from halfproof.report.document import (
     Document,
     OtherJsonError,
     hardware,
+    judged,
     key_of,
     load,
 )
@@ -27,15 +28,18 @@ class Runs:
 class _Found:
     path: Path
     document: Document
-    named: bool  # on the command line, not found in a folder
+    named: bool  # it, or its report's folder, is on the command line
 
 
 def find_runs(paths: Sequence[Path]) -> Runs:
     """Each named file gets a column. Of a folder's runs, so do those that no later one repeats."""
     found = {run.path.resolve(): run for path in paths for run in _runs_at(path)}.values()
     machines = defaultdict(list)
-    for run in sorted(found, key=lambda run: run.document["run"]["date"] or ""):
-        machines[repr(hardware(run.document["machine"]))].append(run)
+    dated = sorted(found, key=lambda run: run.document["run"]["date"] or "")
+    for run in dated:
+        never_started = not (run.document["results"] or run.document["machine"]["cpu"])
+        if run.named or run is dated[-1] or not never_started:
+            machines[repr(hardware(run.document["machine"]))].append(run)
 
     columns, histories = {}, {}
     names = _told_apart([_machine_name(runs[0].document) for runs in machines.values()])
@@ -55,17 +59,17 @@ def _runs_at(path: Path) -> Iterator[_Found]:
     runs = []
     for file in sorted(path.rglob("*.json")):
         with suppress(*[OtherJsonError] * (file.name != FILE_NAME)):  # such as out.json
-            runs.append(_Found(file, load(file), named=False))
+            runs.append(_Found(file, load(file), named=file == path / FILE_NAME))
     if not runs:
         raise UsageError(f"{path} holds no results. Give a {FILE_NAME}, or a folder with some.")
     yield from runs
 
 
 def _current(runs: Sequence[_Found]) -> list[_Found]:
-    """Jobs that split one night's tests between them share no row, so each keeps its column."""
+    """Jobs that split one night's tests judge no row twice, so each keeps its column."""
     current, later = list[_Found](), set[str]()
     for run in reversed(runs):
-        keys = set(map(key_of, run.document["results"]))
+        keys = set(map(key_of, judged(run.document["results"])))
         if run.named or not current or (keys and not keys & later):
             current.append(run)
         later |= keys
