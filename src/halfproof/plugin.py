@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -50,7 +51,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="extend",
         default=[],
         metavar="NAMES",
-        help="fail if these precisions or devices had no test, or an emulated or untimed one; "
+        help="fail if these precisions or devices had no test, or a skipped one; "
         "with baseline, if that is missing",
     )
     add(
@@ -74,18 +75,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    """A conftest.py that cannot be imported ends the run before any other hook."""
-    try:
-        return (yield)
-    except Exception as error:
-        outputs = Outputs(early_config.known_args_namespace, early_config.invocation_params.dir)
-        if outputs.expected:
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """An unknown option, or a conftest.py that fails, ends the run before any other hook."""
+    outputs = Outputs(early_config.known_args_namespace, early_config.invocation_params.dir)
+
+    def replace_old_files() -> None:
+        started = early_config.pluginmanager.has_plugin(RUN_PLUGIN)
+        if started or hasattr(early_config, "workerinput") or not outputs.expected:
+            return
+        if error := sys.exception():
             problem = f"pytest could not start: {error}"
             with suppress(OSError):
                 outputs.open(new_document({}, [], complete=False, problems=[problem]))
-        raise
+
+    early_config.add_cleanup(replace_old_files)
 
 
 def pytest_configure(config: pytest.Config) -> None:

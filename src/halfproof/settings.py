@@ -81,10 +81,14 @@ def find_settings(*folders: Path) -> Settings:
             continue
         try:
             tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
+            if not isinstance(tools, dict):
+                raise UsageError("tool must be a table.")
             if "halfproof" in tools:
                 return _settings(tools["halfproof"])
-            if misspelt := difflib.get_close_matches("halfproof", tools, cutoff=0.85):
-                raise UsageError(f"[tool.{misspelt[0]}] looks like a misspelt [tool.halfproof].")
+            names = {name.lower(): name for name in tools}
+            if misspelt := difflib.get_close_matches("halfproof", names, cutoff=0.85):
+                name = names[misspelt[0]]
+                raise UsageError(f"[tool.{name}] looks like a misspelt [tool.halfproof].")
         except (OSError, ValueError) as error:
             raise UsageError(f"{path}: {error}") from None
     return Settings()

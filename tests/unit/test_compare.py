@@ -111,10 +111,32 @@ def test_a_baseline_fails_a_run_that_slowed_but_still_meets_its_limit(gate, pyte
         assert "fell from 2.00x" in (pytester.path / "halfproof-report" / name).read_text()
 
 
-def test_the_baseline_may_be_the_file_that_the_run_replaces(gate):
+@pytest.mark.parametrize("baseline", ["halfproof-report", "halfproof-report/results.json"])
+def test_a_run_refuses_to_replace_its_own_baseline(gate, pytester, baseline):
     gate(HEALTHY)
-    run = gate(HEALTHY, "--halfproof-baseline=halfproof-report", "-k", "speed")
-    run.stdout.fnmatch_lines(["Flag, vanished: plain_bf16 *"])
+    before = results(pytester)
+    run = gate(HEALTHY, f"--halfproof-baseline={baseline}")
+    run.stderr.fnmatch_lines(["*is also the baseline*"])
+    assert (run.ret, results(pytester)) == (2, before)
+
+
+@pytest.mark.parametrize(("rows", "complete"), [([], True), ([scored()], False)])
+def test_a_required_baseline_must_vouch_for_something(gate, pytester, rows, complete):
+    baseline = save(pytester.path / "old.json", rows, complete=complete)
+    run = gate(HEALTHY, f"--halfproof-baseline={baseline}", "--halfproof-require=baseline")
+    assert run.ret == 2
+
+
+def test_paths_may_start_at_the_home_folder(gate, pytester):
+    gate(HEALTHY, "--halfproof-report=~/last")
+    assert results(pytester, "last")["complete"]
+    assert gate(HEALTHY.replace("0.015", "0.018"), "--halfproof-baseline=~/last").ret == 1
+
+
+def test_cases_of_one_name_pair_up_in_whatever_order_they_finish(compare):
+    rows = [scored(0.89, data_fingerprint="aa"), scored(0.5, data_fingerprint="bb")]
+    found = compare(rows, rows[::-1])
+    assert (found["kinds"], found["changes"]) == ([], [])
 
 
 def test_a_missing_baseline_is_reported_and_can_be_required(gate, pytester):

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from gates import ACCURACY, HEALTHY, SPEED, causes, results
+from gates import ACCURACY, HEALTHY, PREAMBLE, SPEED, causes, results
 from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).parents[2]
@@ -96,6 +96,30 @@ def test_require_fails_a_run_that_proved_too_little(gate, arguments, complaint):
     run = gate(HEALTHY, *arguments)
     assert run.ret == 1
     run.stdout.fnmatch_lines([complaint])
+
+
+@pytest.mark.parametrize(
+    ("source", "status"),
+    [
+        ("import pytest, halfproof\npytest.importorskip('gone')\ndef test(trial): pass", 1),
+        ("import pytest\npytest.importorskip('gone')\ndef test_unrelated(): pass", 0),
+        (PREAMBLE + ACCURACY.format("specimen('plain_bf16')") + "    pytest.skip()", 1),
+        (PREAMBLE + ACCURACY.format("specimen('plain_bf16'), backends=['ipex']"), 1),
+        (PREAMBLE + ACCURACY.format("hp.read_ops('huge.yaml')[0]"), 0),
+    ],
+    ids=[
+        "a whole file",
+        "an unrelated file",
+        "after a verdict",
+        "a missing backend",
+        "a huge GEMM",
+    ],
+)
+def test_require_sees_a_skip_beside_tests_that_pass(gate, pytester, source, status):
+    pytester.makepyfile(test_second=source)
+    pytester.makefile(".yaml", huge="- {op: gemm, m: 60000, n: 60000, k: 60000}")
+    assert gate(HEALTHY, "--halfproof-require=bf16").ret == status
+    assert "".join(results(pytester)["problems"]).count("was skipped") == status
 
 
 def test_a_test_that_breaks_before_its_verdict_is_in_the_report(gate, pytester):

@@ -41,7 +41,12 @@ def test_leaving_early_with_status_0_is_not_green(gate):
 
 @pytest.mark.parametrize(
     ("source", "arguments", "conftest"),
-    [(HEALTHY, ["-k", "nothing"], ""), ("import gone", [], ""), (HEALTHY, [], "import gone")],
+    [
+        (HEALTHY, ["-k", "nothing"], ""),
+        (HEALTHY, ["--no-such-option"], ""),
+        ("import gone", [], ""),
+        (HEALTHY, [], "import gone"),
+    ],
 )
 def test_a_run_that_never_reaches_a_test_leaves_no_old_report(
     gate, pytester, source, arguments, conftest
@@ -72,6 +77,35 @@ def test_an_unwritable_path_stops_the_run_before_any_work(gate, pytester, monkey
     run = gate(THEN.format("open('ran', 'w')"), *[f"{option}=taken.txt/file"] * bool(option))
     assert (run.ret, (pytester.path / "ran").exists()) == (2, False)
     assert "cannot write its results" in run.stdout.str() + run.stderr.str()
+
+
+def test_one_unwritable_path_leaves_no_other_file_stale(gate, pytester):
+    gate(HEALTHY, *FILES)
+    pytester.makefile(".txt", taken="")
+    assert gate(HEALTHY, *FILES, "--halfproof-report=taken.txt/folder").ret == 2
+    assert json.loads((pytester.path / "out.json").read_text())["benchmarks"] == []
+    assert (pytester.path / "junit.xml").read_text() == ""
+
+
+@pytest.mark.parametrize(
+    ("more", "problem"),
+    [
+        ("\n@pytest.mark.bf16\ndef test_plain(): assert False", "test_plain failed."),
+        (
+            "\n@pytest.mark.xfail" + ACCURACY.format("specimen('autocast_disabled')"),
+            "list it under known-failures.",
+        ),
+    ],
+)
+def test_the_status_and_the_headline_agree(gate, pytester, more, problem):
+    assert gate(HEALTHY + more).ret == 1
+    assert "The gate fails." in report(pytester, "report.md")
+    assert results(pytester)["problems"][0].endswith(problem)
+
+
+def test_a_trial_that_asserts_nothing_is_noted(gate, pytester):
+    gate(THEN.format("pass"))
+    assert results(pytester)["notes"][0].endswith("asserted nothing through its trial.")
 
 
 def test_the_step_summary_and_junit_carry_the_figures(gate, pytester, monkeypatch):

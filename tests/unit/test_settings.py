@@ -17,6 +17,8 @@ WAIVER = KNOWN + 'case = "autocast_disabled"\ncause = "{}"\nreason = "The port i
     [
         ("[tool.halfproof]\nlimit = []", "unknown key, limit. Did you mean limits?"),
         ("[tool.halfprof]\nlimits = []", "misspelt"),
+        ("[tool.HalfProof]\nlimits = []", "[tool.HalfProof] looks like a misspelt"),
+        ("tool = 3", "tool must be a table"),
         (LIMIT + "max_drop = 0.1", "entry 1 of limits has an unknown key, max_drop. Did you mean"),
         (LIMIT + 'case = "ner"', "sets neither"),
         (LIMIT + "max-drop = 5", "above 0 and below 1"),

@@ -3,10 +3,11 @@
 import json
 import re
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 from halfproof.choices import DEVICES, PRECISIONS
-from halfproof.report.document import FILE_NAME, Document, to_json, write_whole
+from halfproof.report.document import FILE_NAME, Document, results_file, to_json, write_whole
 
 DEFAULT_FOLDER = "halfproof-report"
 
@@ -14,7 +15,9 @@ DEFAULT_FOLDER = "halfproof-report"
 class Outputs:
     def __init__(self, options: Namespace, working_folder: Path) -> None:
         self._options, self._working_folder = options, working_folder
-        self.folder = working_folder / (options.halfproof_report or DEFAULT_FOLDER)
+        self.folder = self._path("halfproof_report") or working_folder / DEFAULT_FOLDER
+        baseline = self._path("halfproof_baseline")
+        self.baseline = baseline and results_file(baseline)
 
     @property
     def has_old_results(self) -> bool:
@@ -35,13 +38,16 @@ class Outputs:
         """Replaces every old file, and so raises OSError now if the new ones cannot be made."""
         from halfproof.report.files import append_to_step_summary
 
-        self.save_everything(unfinished)
-        # pytest writes these last, and pytest-benchmark only if something was timed.
-        for option, empty in (("benchmark_json", '{"benchmarks": []}\n'), ("xmlpath", "")):
-            if path := self._path(option):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(empty)
-        append_to_step_summary("")
+        with ExitStack() as each:  # one that fails must not leave the others stale
+            each.callback(append_to_step_summary, "")
+            # pytest writes these last, and pytest-benchmark only if something was timed.
+            each.callback(self._replace, "benchmark_json", '{"benchmarks": []}\n')
+            each.callback(self._replace, "xmlpath", "")
+            results = (self.folder / FILE_NAME).resolve()
+            if self.baseline and self.baseline.resolve() in (results, results.parent):
+                # Or a second try would pass, against the run that has just failed.
+                raise OSError(f"{results} is also the baseline. Compare with a copy of it.")
+            self.save_everything(unfinished)
 
     def save_rows(self, document: Document) -> None:
         """Quick enough to follow every test: json's compiled encoder cannot indent."""
@@ -61,6 +67,11 @@ class Outputs:
 
         self.save_everything(document)
         append_to_step_summary(markdown({"": document}))
+
+    def _replace(self, option: str, text: str) -> None:
+        if path := self._path(option):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
 
     def _path(self, option: str) -> Path | None:
         given = getattr(self._options, option, None)  # its plugin may be switched off

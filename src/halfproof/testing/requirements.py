@@ -1,12 +1,14 @@
 """--halfproof-require: a run that proved too little must not be green."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 import pytest
 
 from halfproof.choices import DEVICES, PRECISIONS
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import Row
+from halfproof.report.document import Row, judged
 
 BASELINE = "baseline"
 REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE)
@@ -20,23 +22,38 @@ class Requirements:
     def observe(
         self, report: pytest.TestReport, marks: Collection[str], rows: Sequence[Row]
     ) -> None:
-        gaps = [
-            row["cause"] for row in rows if row["cause"] in (Cause.NO_HARDWARE, Cause.NOT_TIMED)
-        ]
-        if gaps or (report.skipped and not rows):
+        gaps = [row["cause"] for row in rows if _leaves_a_gap(row)]
+        ended_on_a_row = any(row["verdict"] != Verdict.PASS for row in rows)
+        if gaps or (report.skipped and not ended_on_a_row):
             what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
             self._gaps.append((marks, what))
 
+    def miss(self, what: str) -> None:
+        """Tests that were never collected may have had any precision and device."""
+        self._gaps.append((self._names, what))
+
     def unmet(self, rows: Sequence[Row]) -> Iterator[str]:
-        judged = {
+        proven = {
             name
-            for row in rows
-            if row["verdict"] != Verdict.SKIPPED
+            for row in judged(rows)
             for name in (row["precision"], row["device"].partition(":")[0])
         }
         for name in self._names:
             if gaps := [what for marks, what in self._gaps if name in marks]:
                 more = f", and {len(gaps) - 1} more" if len(gaps) > 1 else ""
                 yield f"{name} is required, but {gaps[0]}{more}."
-            elif name not in judged:
+            elif name not in proven:
                 yield f"{name} is required, but no test judged it."
+
+
+def _leaves_a_gap(row: Row) -> bool:
+    """A list of operators may rightly have some that are too large, or for another device."""
+    excused = (Cause.OVER_BUDGET, Cause.UNAVAILABLE) if row["kind"] == "op" else ()
+    return row["verdict"] == Verdict.SKIPPED and row["cause"] not in excused
+
+
+def holds_trials(path: Path) -> bool:
+    """Whether a test file or folder that was not imported seems to use the `trial` fixture."""
+    files = filter(Path.is_file, [path, *path.rglob("*.py")])
+    sources = (file.read_bytes() for file in files)
+    return any(b"halfproof" in source and re.search(rb"\btrial\b", source) for source in sources)

@@ -6,18 +6,19 @@ from typing import Any
 import pytest
 
 from halfproof.errors import UsageError
+from halfproof.judge.verdicts import Verdict
 from halfproof.report.compare import compare
 from halfproof.report.document import (
     RED,
     Document,
     Row,
     describe_run,
+    judged,
     load,
     new_document,
-    results_file,
 )
 from halfproof.testing.outputs import Outputs
-from halfproof.testing.requirements import BASELINE, Requirements
+from halfproof.testing.requirements import BASELINE, Requirements, holds_trials
 from halfproof.testing.rows import attached, settings_of
 
 _GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -52,6 +53,10 @@ class Run:
             self._problems.append(f"{report.nodeid} could not be collected.")
             if self._outputs.has_old_results:  # the file may well have held their tests
                 self._begin()
+        elif report.skipped and holds_trials(self._config.rootpath / report.fspath):
+            skipped = f"all of {report.nodeid} was skipped"
+            self._requirements.miss(skipped)
+            self._notes.append(f"Some trials were never collected: {skipped}.")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if any(item.get_closest_marker("halfproof") for item in session.items):
@@ -61,7 +66,9 @@ class Run:
         if str(report.when) == _WORKER_CRASH:
             self._problems.append(f"{report.nodeid} crashed its worker.")
             self._running = [test for test in self._running if test != report.nodeid]
+            return
         if (found := attached(report)) is None:
+            self._problems += [f"{report.nodeid} failed."] * report.failed
             return
         self._begin()
         if not self._machine:
@@ -73,8 +80,7 @@ class Run:
         self._rows += rows
         self._early_rows.clear()
         self._requirements.observe(report, marks, rows)
-        if report.failed and not any(r["verdict"] in RED and not r["waiver"] for r in rows):
-            self._problems.append(f"{report.nodeid} failed without a verdict.")
+        self._reconcile(report, rows)
         self._running = [test for test in self._running if test != report.nodeid]
         if report.when == "setup" and report.passed:
             self._running.append(report.nodeid)
@@ -117,6 +123,18 @@ class Run:
             terminalreporter.line(terminal(self._final))
             terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
 
+    def _reconcile(self, report: pytest.TestReport, rows: list[Row]) -> None:
+        """pytest's outcome and the report must never disagree."""
+        verdicts = {row["verdict"] for row in rows if not row["waiver"]}
+        if report.failed and verdicts.isdisjoint(RED):
+            self._problems.append(f"{report.nodeid} failed without a verdict.")
+        elif Verdict.FAIL in verdicts and not report.failed:
+            self._problems.append(
+                f"{report.nodeid} hides a failure. To accept it, list it under known-failures."
+            )
+        elif report.when == "call" and report.passed and not rows:
+            self._notes.append(f"{report.nodeid} asserted nothing through its trial.")
+
     def _begin(self) -> None:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
         if self._started or self._config.option.collectonly:
@@ -124,7 +142,7 @@ class Run:
         started, refusals = describe_run(), []
         try:
             settings_of(self._config)
-            self._read_baseline()  # first, since it may be the file that this run replaces
+            self._read_baseline()
         except UsageError as error:
             refusals.append(str(error))
         try:
@@ -142,13 +160,14 @@ class Run:
         self._started = started
 
     def _read_baseline(self) -> None:
-        given = self._config.option.halfproof_baseline
-        path = given and results_file(self._config.invocation_params.dir / given)
+        path, required = self._outputs.baseline, BASELINE in self._config.option.halfproof_require
         if path and path.exists():
             self._baseline = load(path)
+            if required and not (self._baseline["complete"] and judged(self._baseline["results"])):
+                raise UsageError(f"The required baseline {path} is incomplete, or judged nothing.")
             return
         missing = f"The baseline is missing: there is no {path}, so nothing was compared."
-        if BASELINE in self._config.option.halfproof_require:
+        if required:
             raise UsageError(
                 missing if path else "A baseline is required. Give --halfproof-baseline."
             )
