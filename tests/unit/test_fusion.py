@@ -54,6 +54,15 @@ def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(precisio
     assert ran["aten::add"] == (2 if torch.cpu._is_amx_tile_supported() else 0)
 
 
+@pytest.mark.parametrize(("inputs", "sums"), [(2048, 0), (2049, 1)])
+def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums):
+    model = Custom(lambda linear, x, _: torch.ones(3, 8) + linear(x))
+    model.linear, x = nn.Linear(inputs, 8), torch.randn(3, inputs)
+    fast = hp.optimize(model, "fp32")
+    torch.testing.assert_close(fast(x), model(x))
+    assert operators(fast, x)["aten::add"] == sums
+
+
 @pytest.mark.parametrize("form", ["none", "tanh"])
 def test_each_form_of_gelu_stays_itself(form):
     model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(form)), 3 * torch.randn(40, WIDTH)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _TYPICAL_ROWS = 1024
 # Up to this many weights, linear.cpp wins: setting up oneDNN's primitive takes up to 0.2 ms a call.
 _SMALL_WEIGHT = 256 * 256
+# linear.cpp keeps 64 input rows and 64 weight rows in L2. Past 1 MB it took 1.7x as long on a Xeon.
+_LONGEST_ROW = 2**20 // 128  # bytes
 
 
 class PackedLinear(Tuned, nn.Linear):
@@ -53,6 +55,7 @@ class PackedLinear(Tuned, nn.Linear):
     def multiply_then_add(self, x: Tensor, dtype: torch.dtype, residual: Tensor) -> Tensor | None:
         fits = is_plain(residual, dtype) and residual.shape == (*x.shape[:-1], self.out_features)
         fits = fits and residual.is_contiguous()  # or the stock sum would have other strides
+        fits = fits and self.in_features * dtype.itemsize <= _LONGEST_ROW
         # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
         if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small):
             return None
