@@ -204,7 +204,11 @@ def timed(planted, monkeypatch):
     clock = Clock().install(monkeypatch)
     for module in ("budget", "check"):
         monkeypatch.setattr(f"halfproof.ops.{module}.perf_counter", clock)
-    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(print, 10**9, 1.0))
+
+    def at_half_speed():
+        clock.now += 0.002
+
+    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(at_half_speed, 10**6, 0.001))
     monkeypatch.setattr("halfproof.ops.peak._bandwidth", lambda *_: 1e9)
 
     def check(op, seconds, **options):
@@ -226,7 +230,7 @@ def test_rates_and_ratios(timed):
         assert (result.verdict, result.speedup.limit, result.bound) == ("pass", None, "arithmetic")
         assert (result.speedup.value, result.nhwc_speedup.value) == pytest.approx((2, 3))
         assert result.gflops == pytest.approx(CONVOLUTION.flops / each / 1e9)
-        assert result.efficiency == pytest.approx(result.gflops)
+        assert (result.efficiency, result.pace_gflops) == pytest.approx((result.gflops, 0.5))
     assert timed(replace(GEMM, k=1), lambda run: 0.02)[0].bound == "memory"
 
 

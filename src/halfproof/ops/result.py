@@ -32,6 +32,7 @@ class OpResult(Result):
 
     gflops: float | None = None
     peak_gflops: float | None = None
+    pace_gflops: float | None = None  # the peak's product, just before or after: the slower
     efficiency: float | None = None
     bound: str | None = None  # "memory" or "arithmetic"
     speedup: Speedup | None = None  # over FP32

@@ -53,6 +53,8 @@ def time_product(
         reason = f"this {device.type} only emulates {precision}, so it is not timed."
         return Ruling(Cause.NO_HARDWARE, reason), {}
 
+    top = peak(precision, device)
+    pace = top.rate_now(device)
     is_convolution = isinstance(op, Convolution)
     seconds = budget.left * (0.6 if is_convolution else 1)  # the rest is for the other layout
     if precision != "fp32" and (pairs := _race(op, "fp32", run, first, variant, budget, seconds)):
@@ -62,10 +64,11 @@ def time_product(
         ruling = _unraced(precision, min_speedup)
         watch, spare = stopwatch(run, device), seconds - 3 * first
         evidence = {"samples": tuple(time_alone(watch, ROUNDS, spare) if spare > 0 else [first])}
+    evidence["pace_gflops"] = min(pace, top.rate_now(device)) / 1e9
     if isinstance(op, Convolution):
         evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
 
-    rate, best = op.flops / median(evidence["samples"]), peak(precision, device).rate
+    rate, best = op.flops / median(evidence["samples"]), top.rate
     evidence |= {"gflops": rate / 1e9, "peak_gflops": best / 1e9, "efficiency": rate / best}
     evidence["bound"] = bound(op, precision, device)
     reason = f"it runs at {rate / 1e9:,.1f} GFLOP/s, {rate / best:.0%} of the peak; {ruling.reason}"

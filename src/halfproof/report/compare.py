@@ -140,8 +140,8 @@ def _speed_falls(old: Row, new: Row, bands: Bands) -> Iterator[Flag]:
     if then and now and _fell(then, now, band):
         moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
         yield "speed-up", f"{name_of(new)}: the speed-up fell from {moved}."
-    # Efficiency also falls when the measured peak rises, which is no regression.
-    rates = [(_rate(old, name), _rate(new, name)) for name in ("efficiency", "gflops")]
+    # Efficiency also falls when the measured peak rises, and both fall in a machine's slow spell.
+    rates = list(zip(_rates(old), _rates(new), strict=True))
     if rates[0][0] and rates[0][1] and all(_fell(a, b, band) for a, b in rates if a and b):
         moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
         yield "efficiency", f"{name_of(new)}: the efficiency fell from {moved} of the peak."
@@ -154,9 +154,15 @@ def _fell(then: Mapping[str, Any], now: Mapping[str, Any], band: float) -> bool:
     return now["upper"] < then["lower"] and now["value"] < then["value"] * (1 - band)
 
 
-def _rate(row: Row, name: str) -> dict[str, float] | None:
+def _rates(row: Row) -> list[dict[str, float] | None]:
+    gflops, pace = row.get("gflops"), row.get("pace_gflops")
+    over_pace = gflops / pace if gflops and pace else None
+    return [_rate(row, value) for value in (row.get("efficiency"), gflops, over_pace)]
+
+
+def _rate(row: Row, value: float | None) -> dict[str, float] | None:
     """A figure that goes as one over the time, from its slowest sample to its fastest."""
-    if not (value := row.get(name)):
+    if not value:
         return None
     samples = row["samples"] or [1.0]
     work = value * median(samples)
