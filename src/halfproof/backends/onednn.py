@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from halfproof.backends.encoders import leave_fast_path
+from halfproof.backends.fusion import Fusing
 from halfproof.backends.lowering import inference_copy
 from halfproof.backends.native import Prepared, lower
 from halfproof.backends.plan import Plan
 from halfproof.crf import CRF
 from halfproof.kernels.build import library_problem
-from halfproof.kernels.fusion import Fusing
 from halfproof.kernels.gru import FusedGRU
 from halfproof.kernels.linear import PackedLinear
 from halfproof.kernels.tuned import Tuned
