@@ -4,7 +4,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,14 @@ class Settings:
 
     def waiver(self, row: Row) -> str | None:
         return next((r.values["reason"] for r in self.known_failures if r.waives(row)), None)
+
+    def naming(self, case: str) -> "Settings":
+        """Only the rules that name this case."""
+        limits, known_failures = (
+            [rule for rule in rules if rule.scope.get("case") == case]
+            for rules in (self.limits, self.known_failures)
+        )
+        return replace(self, limits=limits, known_failures=known_failures)
 
     def unused(self, rows: Sequence[Row]) -> Iterator[str]:
         """Rules that matched nothing, though their precision, backend and device did run."""

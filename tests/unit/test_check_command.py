@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 
@@ -91,3 +92,17 @@ def test_bad_usage_exits_2_with_one_message(halfproof, arguments, complaint):
     assert (status, output) == (2, "")
     assert complaint in errors
     assert "Traceback" not in errors
+
+
+@pytest.mark.parametrize(("options", "noted"), [("", ["entry 2"]), ("--only accuracy", [])])
+def test_a_waiver_that_its_case_no_longer_needs_is_noted(
+    halfproof, monkeypatch, tmp_path, options, noted
+):
+    monkeypatch.setattr(
+        sys.modules[__name__], "quick", Clock().install(monkeypatch).case(2, 1), False
+    )
+    waiver = '[[tool.halfproof.known-failures]]\ncase = "{}"\ncause = "slow"\nreason = "Old."\n'
+    (tmp_path / "pyproject.toml").write_text(waiver.format("another") + waiver.format("timed"))
+    status, output, _ = halfproof(f"check {__name__}:quick --json {options}")
+    assert status == 0
+    assert re.findall(r"entry \d", " ".join(json.loads(output)["notes"])) == noted

@@ -82,7 +82,10 @@ def run(args: argparse.Namespace) -> int:
         return 0  # the first rank answers for all
 
     results = [replace(result, waiver=settings.waiver(result.to_dict())) for result in results]
-    document = new_document(describe_machine(), [r.to_dict() for r in results], complete=True)
+    rows = [result.to_dict() for result in results]
+    # A waiver may be for another case, or for the check that --only leaves out.
+    notes = [] if args.only else list(settings.naming(case.name).unused(rows))
+    document = new_document(describe_machine(), rows, complete=True, notes=notes)
     if diagnosis:
         document["results"][0]["diagnosis"] = diagnosis.to_dict()
     if args.json:

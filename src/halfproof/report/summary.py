@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict, worst
-from halfproof.report.document import RED, Document, Row, key_of
+from halfproof.report.document import RED, Document, Row, judged, key_of
 from halfproof.report.tables import (
     Table,
     counted,
@@ -148,7 +148,7 @@ def status(document: Document) -> tuple[Verdict, str]:
         return Verdict.FAIL, "The gate fails."
     if Verdict.INCONCLUSIVE in open_verdicts:
         return Verdict.INCONCLUSIVE, "The gate is not settled."
-    if all(row["verdict"] == Verdict.SKIPPED for row in rows):
+    if not judged(rows):
         return Verdict.SKIPPED, "Nothing was judged."
     if known := sum(bool(row["waiver"]) for row in rows):
         return Verdict.PASS, f"The gate passes, but for {counted(known, 'known failure')}."
