@@ -26,6 +26,12 @@ def supported(request):
         pytest.skip(obstacle)
 
 
+@pytest.fixture(params=[False, True], ids=["no-tiles", "tiles"])
+def tiles(request, monkeypatch):
+    monkeypatch.setattr("halfproof.kernels.linear._has_fast_tiles", lambda: request.param)
+    return request.param
+
+
 def operators(model, *args, **kwargs):
     with torch.profiler.profile() as profile:
         model(*args, **kwargs)
@@ -42,16 +48,20 @@ class Custom(nn.Module):
 
 
 @both_precisions
-def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(precision, tolerance):
+def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(
+    precision, tolerance, tiles
+):
     block, x = BertBlock(BlockConfig(WIDTH, 4, 600)).eval(), torch.randn(3, 70, WIDTH)
     fast = hp.optimize(block, precision)
     first = fast(x)
     torch.testing.assert_close(first, block(x), atol=tolerance, rtol=0)
     assert torch.equal(fast(x), first)
     ran = operators(fast, x)
-    assert ran["halfproof::linear"] + ran["mkldnn::_linear_pointwise"] == 4
+    products = ("halfproof::linear", "halfproof::linear_gelu", "mkldnn::_linear_pointwise")
+    assert sum(ran[name] for name in products) == 4
     assert (ran["halfproof::attention"], ran["aten::gelu"]) == (1, 0)
-    assert ran["aten::add"] == (2 if torch.cpu._is_amx_tile_supported() else 0)
+    sums_apart = torch.cpu._is_amx_tile_supported() and not (tiles and precision == "fp32")
+    assert ran["aten::add"] == (2 if sums_apart else 0)
 
 
 @pytest.mark.parametrize(("inputs", "sums"), [(2048, 0), (2049, 1)])
@@ -64,11 +74,18 @@ def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums):
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])
-def test_each_form_of_gelu_stays_itself(form):
+def test_each_form_of_gelu_stays_itself(form, tiles):
     model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(form)), 3 * torch.randn(40, WIDTH)
     fast = hp.optimize(model, "fp32")
     torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)  # the forms differ by 5e-4
     assert operators(fast, x)["aten::gelu"] == 0
+
+
+def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):
+    model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()), torch.randn(5, WIDTH)
+    case = hp.Case("fused", model, [(x, None)], hp.Outputs())
+    audit = hp.check_accuracy(case, "fp32", backend="onednn").audit
+    assert (audit["multiply_adds"], audit["unknown_operators"]) == ({"fp32": 5 * WIDTH**2}, [])
 
 
 def used_twice(linear, x, switch):

@@ -86,7 +86,8 @@ class _Watcher(TorchFunctionMode):
             if intact and (fused := self._fuse(output, product, func, args, kwargs)) is not None:
                 if not product.layer.defers:
                     product.layer.forget_packed()  # the unfused layout is no longer needed
-                self.fused = product.layer.defers = True
+                    product.layer.defers = True
+                self.fused = True
                 return fused
             self.fill([output])
             product.layer.may_fuse = False  # so later calls skip all this

@@ -1,46 +1,15 @@
-// The tanh form of GELU, as x * sigmoid(2u) with u = sqrt(2 / pi) (x + 0.044715 x^3).
-// That needs one exponential, and does not cancel in the left tail as 1 + tanh(u) does.
+// The tanh form of GELU over a whole tensor, forward and backward.
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "gelu.h"
 #include "panels.h"
 
 namespace halfproof {
 namespace {
 
-constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2u's coefficients
-// Past these, sigmoid(2u) is 0 or 1 in FP32. Clamping keeps infinities and slow subnormals out.
-constexpr float kLowest = -9.9f, kHighest = 6.f;
 constexpr int64_t kGrain = 1 << 15;
-
-// 2^t for |t| < 126. The fast polynomial is within 1.1e-4, under half of an FP16 step.
-template <bool kFast>
-Floats power_of_two(Floats t) {
-  const Floats shifted = t + kIntegerInLowBits;
-  const Floats r = t - (shifted - kIntegerInLowBits);
-  Floats series;
-  if constexpr (kFast) {
-    series = 1.f + r * (0.69328293f + r * (0.24221096f + r * 0.05500893f));
-  } else {
-    const Floats tail = 9.61812911e-3f + r * (1.33904e-3f + r * 1.54035304e-4f);
-    series = 1.f + r * (0.69314718f + r * (0.24022651f + r * (5.55035e-2f + r * tail)));
-  }
-  return (Floats)((Words)series + ((Words)shifted << 23));
-}
-
-// GELU itself, or with kSlope its derivative. A NaN in x reaches either through the last product.
-template <bool kFast, bool kSlope>
-Floats evaluate(Floats x) {
-  constexpr float kToBase2 = -1.44269504f;
-  const Floats clamped = larger(splat(kLowest), smaller(splat(kHighest), x));
-  const Floats square = clamped * clamped;
-  const Floats odds = power_of_two<kFast>(clamped * (kToBase2 * kLinear + kToBase2 * kCubic * square));
-  const Floats gate = kFast ? rough_reciprocal(1.f + odds) : 1.f / (1.f + odds);
-  const Floats value =
-      kSlope ? gate * (1.f + odds * gate * clamped * (kLinear + 3 * kCubic * square)) : x * gate;
-  return x < kLowest ? Floats{} : value;
-}
 
 // `bias` and `upstream` may be null. The last few values go through the same code, padded.
 template <typename T, bool kFast, bool kSlope>
@@ -48,7 +17,8 @@ void run_span(const T* x, const float* bias, const T* upstream, T* y, int64_t co
   const int64_t whole = count / kLanes * kLanes;
 #pragma GCC unroll 2
   for (int64_t i = 0; i < whole; i += kLanes) {
-    const Floats value = evaluate<kFast, kSlope>(bias ? load(x + i) + load(bias + i) : load(x + i));
+    const Floats total = bias ? load(x + i) + load(bias + i) : load(x + i);
+    const Floats value = gelu_tanh<kFast, kSlope>(total);
     const Floats result = kSlope ? value * load(upstream + i) : value;
     kFast ? store_quickly(y + i, result) : store(y + i, result);
   }

@@ -1,23 +1,28 @@
-// A linear layer with an optional residual. It has no primitive to set up, which costs a small
-// layer more than its product, and it adds the residual for free, where oneDNN's post-op is slow.
+// A linear layer with an optional GELU and residual. It has no primitive to set up, which costs a
+// small layer more than its product, and it adds the residual for free, where oneDNN's post-op is
+// slow.
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <numeric>
 
+#include "gelu.h"
 #include "panels.h"
+#include "tiles.h"
 
 namespace halfproof {
 namespace {
 
 constexpr int64_t kBriefWork = 4096;  // rows x panels x depth: less than waking a thread costs
 
-// T is the operands' type, and Y that of the residual and the output.
-template <typename T, typename Y>
+// T is the operands' type, and Y that of the residual and the output. Tiles are for FP32 only.
+template <typename T, typename Y, bool kTiled = false, typename Activation = std::identity>
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const at::Tensor& bias,
                       const Optional& residual) {
+  constexpr int64_t kStep = kTiled ? kTileHeight : kMaxRows;
   const Rows<T> x(input);
+  const float* in_place = kTiled ? input.const_data_ptr<float>() : nullptr;
   const int64_t count = input.numel() / x.size, outputs = bias.numel();
   const int64_t all_panels = round_up(outputs, kPanel) / kPanel;
   const T* weights = values<T>(panels, all_panels * kPanel * x.depth, "weights");
@@ -30,23 +35,37 @@ at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const a
 
   // Threads share out blocks of rows, and the columns too when the blocks do not go round.
   const int64_t blocks = round_up(count, kMaxRows) / kMaxRows, threads = at::get_num_threads();
+  // Equal blocks are equal shares, but BRGEMM would generate code for each height.
+  const int64_t height = kTiled ? round_up(count, blocks) / blocks : kMaxRows;
   const bool is_brief = count * all_panels * x.depth < kBriefWork;
   const int64_t parts = is_brief ? 1 : std::min(all_panels, threads / std::gcd(threads, blocks));
   at::parallel_for(0, blocks * parts, 1, [&](int64_t begin, int64_t end) {
-    const Scratch<T> block(kMaxRows * x.depth);
-    const Scratch<float> sums(kMaxRows * kPanel);
+    const Scratch<T> block(kTiled ? 0 : kMaxRows * x.depth);
+    const Scratch<float> sums(kStep * kPanel);
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task / parts * kMaxRows, rows = std::min(kMaxRows, count - first);
-      if (task == begin || task % parts == 0) {
-        for (int64_t i = 0; i < rows; ++i) x.copy_padded(first + i, block.at(i * x.depth));
+      const int64_t first = task / parts * height, last = std::min(first + height, count);
+      if (!kTiled && (task == begin || task % parts == 0)) {
+        for (int64_t i = first; i < last; ++i) x.copy_padded(i, block.at((i - first) * x.depth));
       }
       for (int64_t panel = task % parts; panel < all_panels; panel += parts) {
         const int64_t column = panel * kPanel, width = std::min(kPanel, outputs - column);
-        multiply(rows, x.depth, kPanel, block.at(0), weights + column * x.depth, sums.at(0));
-        for (int64_t i = 0; i < rows; ++i) {
-          const int64_t at = (first + i) * outputs + column;
-          finish_row(sums.at(i * kPanel), biases + column, residuals ? residuals + at : nullptr,
-                     width, y + at);
+        const T* columns = weights + column * x.depth;
+        for (int64_t top = first; top < last; top += kStep) {
+          const int64_t rows = std::min(kStep, last - top);
+          if constexpr (kTiled) {
+            for (int64_t row = top; row < top + rows; ++row) {
+              prefetch(y + row * outputs + column, width);
+              if (residuals) prefetch(residuals + row * outputs + column, width);
+            }
+            multiply_tile(rows, x.size, in_place + top * x.size, columns, sums.at(0));
+          } else {
+            multiply(rows, x.depth, kPanel, block.at(0), columns, sums.at(0));
+          }
+          for (int64_t i = 0; i < rows; ++i) {
+            const int64_t at = (top + i) * outputs + column;
+            finish_row(sums.at(i * kPanel), biases + column, residuals ? residuals + at : nullptr,
+                       width, y + at, Activation());
+          }
         }
       }
     }
@@ -56,20 +75,40 @@ at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const a
 }
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& panels, const at::Tensor& bias,
-                  const Optional& residual) {
+                  const Optional& residual, std::optional<bool> tiled) {
   using BF16 = c10::BFloat16;
   TORCH_CHECK(x.dim() > 0 && x.numel() > 0, "linear: the input is empty");
-  const auto run = panels.scalar_type() != at::kBFloat16               ? run_linear<float, float>
-                   : residual && residual->scalar_type() == at::kFloat ? run_linear<BF16, float>
-                                                                       : run_linear<BF16, BF16>;
+  auto run = tiled.value_or(tiles_win()) ? run_linear<float, float, true> : run_linear<float, float>;
+  if (panels.scalar_type() == at::kBFloat16) {
+    const bool sums_in_fp32 = residual && residual->scalar_type() == at::kFloat;
+    run = sums_in_fp32 ? run_linear<BF16, float> : run_linear<BF16, BF16>;
+  }
   return run(x.contiguous(), panels, bias, residual);
+}
+
+template <Floats (*kFunction)(Floats)>
+struct Inlined {
+  Floats operator()(Floats x) const { return kFunction(x); }
+};
+
+at::Tensor linear_gelu(const at::Tensor& x, const at::Tensor& panels, const at::Tensor& bias,
+                       bool tanh_form) {
+  TORCH_CHECK(x.dim() > 0 && x.numel() > 0, "linear_gelu: the input is empty");
+  const auto run = tanh_form ? run_linear<float, float, true, Inlined<gelu_tanh<false, false>>>
+                             : run_linear<float, float, true, Inlined<gelu_erf>>;
+  return run(x.contiguous(), panels, bias, std::nullopt);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(halfproof, library) {
-  library.def("linear(Tensor x, Tensor panels, Tensor bias, Tensor? residual=None) -> Tensor");
+  library.def(
+      "linear(Tensor x, Tensor panels, Tensor bias, Tensor? residual=None, *, bool? tiled=None)"
+      " -> Tensor");
   library.impl("linear", c10::DispatchKey::CPU, linear);
+  library.def("linear_gelu(Tensor x, Tensor panels, Tensor bias, bool tanh_form) -> Tensor");
+  library.impl("linear_gelu", c10::DispatchKey::CPU, linear_gelu);
+  library.def("tiles_win() -> bool", tiles_win);
 }
 
 }  // namespace halfproof

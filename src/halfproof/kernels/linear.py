@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _TYPICAL_ROWS = 1024
 # Up to this many weights, linear.cpp wins: setting up oneDNN's primitive takes up to 0.2 ms a call.
 _SMALL_WEIGHT = 256 * 256
+# With the tiles in tiles.h, it wins for as long as the weights stay in L2.
+_TILED_WEIGHT = 256 * 1024
 # linear.cpp keeps 64 input rows and 64 weight rows in L2. Past 1 MB it took 1.7x as long on a Xeon.
 _LONGEST_ROW = 2**20 // 128  # bytes
 
@@ -48,23 +50,27 @@ class PackedLinear(Tuned, nn.Linear):
 
     def multiply_then_gelu(self, x: Tensor, dtype: torch.dtype, form: str) -> Tensor | None:
         """`form` is F.gelu's `approximate`. None if the two are better left apart."""
-        if self._is_small or form not in ("none", "tanh"):
+        if form not in ("none", "tanh"):
             return None
-        return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
+        if not self._is_small(dtype):
+            return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
+        if not _tiles_win(dtype):
+            return None
+        panels, bias = self.packed(dtype, self._for_panels)
+        return torch.ops.halfproof.linear_gelu.default(x, panels, bias, form == "tanh")
 
     def multiply_then_add(self, x: Tensor, dtype: torch.dtype, residual: Tensor) -> Tensor | None:
         fits = is_plain(residual, dtype) and residual.shape == (*x.shape[:-1], self.out_features)
         fits = fits and residual.is_contiguous()  # or the stock sum would have other strides
         fits = fits and self.in_features * dtype.itemsize <= _LONGEST_ROW
         # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
-        if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small):
+        if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small(dtype)):
             return None
         panels, bias = self.packed(dtype, self._for_panels)
         return torch.ops.halfproof.linear.default(x, panels, bias, residual)
 
-    @property
-    def _is_small(self) -> bool:
-        return self.in_features * self.out_features <= _SMALL_WEIGHT
+    def _is_small(self, dtype: torch.dtype) -> bool:
+        return untuned_way(self.out_features, self.in_features, dtype) == "panels"
 
     def _plain(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         untuned = self._untuned(dtype)
@@ -73,7 +79,7 @@ class PackedLinear(Tuned, nn.Linear):
         return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
 
     def _untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        if self._is_small and not panels_obstacle(dtype):
+        if self._is_small(dtype) and not panels_obstacle(dtype):
             panels, offsets = self.packed(dtype, self._for_panels)
             return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
         weight, bias = self.packed(dtype, self._for_primitive)
@@ -88,9 +94,19 @@ class PackedLinear(Tuned, nn.Linear):
         return _reorder(self.weight.to(dtype)), bias
 
 
-def untuned_way(outputs: int, inputs: int) -> str:
+def untuned_way(outputs: int, inputs: int, dtype: torch.dtype) -> str:
     """What `halfproof tune` calls the way that such a layer runs without a tuning file."""
-    return "panels" if outputs * inputs <= _SMALL_WEIGHT else "onednn-packed"
+    most = _TILED_WEIGHT if _tiles_win(dtype) else _SMALL_WEIGHT
+    return "panels" if outputs * inputs <= most else "onednn-packed"
+
+
+def _tiles_win(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 and not panels_obstacle(dtype) and _has_fast_tiles()
+
+
+@cache
+def _has_fast_tiles() -> bool:
+    return bool(torch.ops.halfproof.tiles_win())
 
 
 def _reorder(weight: Tensor) -> Tensor:

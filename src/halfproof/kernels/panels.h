@@ -7,6 +7,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "lanes.h"
 
@@ -66,14 +67,18 @@ void multiply(int64_t rows, int64_t depth, int64_t columns, const T* a, const T*
   }
 }
 
-template <typename Y>
-void finish_row(const float* sums, const float* biases, const Y* residuals, int64_t width, Y* y) {
+template <typename Y, typename Activation = std::identity>
+void finish_row(const float* sums, const float* biases, const Y* residuals, int64_t width, Y* y,
+                Activation activate = {}) {
   int64_t i = 0;
   for (; i + kLanes <= width; i += kLanes) {
-    const Floats sum = load(sums + i) + load(biases + i);
+    const Floats sum = activate(load(sums + i) + load(biases + i));
     store_quickly(y + i, residuals ? sum + load(residuals + i) : sum);
   }
-  for (; i < width; ++i) y[i] = sums[i] + biases[i] + (residuals ? float(residuals[i]) : 0.f);
+  for (; i < width; ++i) {
+    const Floats sum = activate(splat(sums[i] + biases[i]));
+    y[i] = sum[0] + (residuals ? float(residuals[i]) : 0.f);
+  }
 }
 
 // Into L2, where it does not push out what is being worked on.

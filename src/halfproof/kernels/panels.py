@@ -38,7 +38,7 @@ def _wrong_product(dtype: torch.dtype) -> str | None:
     )
     bias = torch.zeros(70, dtype=torch.float32, device="cpu")
     try:
-        y = torch.ops.halfproof.linear(x.to(dtype), to_panels(weights.to(dtype)), bias)
+        y = torch.ops.halfproof.linear(x.to(dtype), to_panels(weights.to(dtype)), bias, tiled=False)
     except RuntimeError:
         return f"oneDNN has no {dtype} micro-kernel on this CPU"
     return None if torch.equal(y.long(), x @ weights.T) else "its product failed a self-check"

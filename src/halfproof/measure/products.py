@@ -72,7 +72,8 @@ FORMULAS: dict[str, Formula] = {
         _matrix_product(1),
     ),
     **_each("aten::linear aten::mkldnn_linear mkldnn::_linear_pointwise", _linear),
-    **_each("halfproof::linear torch_ipex::ipex_linear torch_ipex::ipex_MKLSGEMM", _linear),
+    **_each("halfproof::linear halfproof::linear_gelu", _linear),
+    **_each("torch_ipex::ipex_linear torch_ipex::ipex_MKLSGEMM", _linear),
     **_each(
         "aten::convolution aten::_convolution aten::mkldnn_convolution aten::cudnn_convolution "
         "mkldnn::_convolution_pointwise",
@@ -101,6 +102,7 @@ _KNOWN_WITHOUT_PRODUCTS = frozenset(
     {"halfproof::viterbi", "mkldnn::_reorder_linear_weight", "aten::linalg_vector_norm"}
     | {"aten::_cudnn_rnn_flatten_weight", "aten::_thnn_fused_gru_cell"}
     | {"aten::_thnn_fused_lstm_cell", "halfproof::gelu", "halfproof::gelu_backward"}
+    | {"halfproof::tiles_win"}
 )
 
 

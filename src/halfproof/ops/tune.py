@@ -131,7 +131,7 @@ def _tune(run: GemmRun, precision: str, budget: Budget, entry: Callable[..., Tun
 
     way = None if ruling.cause == Cause.NOISY or chosen.way in wrong else chosen.way
     applies, over_untuned = False, None
-    untuned = entrants.get(untuned_way(run.op.m, run.op.k), entrants["blas"])
+    untuned = entrants.get(untuned_way(run.op.m, run.op.k, run.dtype), entrants["blas"])
     if way and _is_linear_layer(run) and chosen is not untuned:
         layers = _with_bias(untuned, run), _with_bias(chosen, run)
         beaten, over_untuned, _ = _final(*layers, run.device, budget.left)
