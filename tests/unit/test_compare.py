@@ -79,9 +79,9 @@ def test_other_hardware_is_judged_on_scores_alone(compare):
     assert "not judged across different hardware: cpu went from Bench CPU to" in found["notes"][0]
 
 
-@pytest.mark.parametrize(("pace", "kinds"), [(190, ["efficiency"]), (100, [])])
-def test_a_slow_spell_is_not_blamed_on_the_operator(compare, pace, kinds):
-    assert compare([gemm(180, pace_gflops=190)], [gemm(90, pace_gflops=pace)])["kinds"] == kinds
+@pytest.mark.parametrize(("peak", "kinds"), [(190, ["efficiency"]), (100, [])])
+def test_a_slow_spell_is_not_blamed_on_the_operator(compare, peak, kinds):
+    assert compare([gemm(180, peak=190)], [gemm(90, peak=peak)])["kinds"] == kinds
 
 
 def test_it_says_what_changed_around_the_run(compare):

@@ -230,8 +230,26 @@ def test_rates_and_ratios(timed):
         assert (result.verdict, result.speedup.limit, result.bound) == ("pass", None, "arithmetic")
         assert (result.speedup.value, result.nhwc_speedup.value) == pytest.approx((2, 3))
         assert result.gflops == pytest.approx(CONVOLUTION.flops / each / 1e9)
-        assert (result.efficiency, result.pace_gflops) == pytest.approx((result.gflops, 0.5))
+        assert (result.efficiency, result.peak_gflops) == pytest.approx((2 * result.gflops, 0.5))
     assert timed(replace(GEMM, k=1), lambda run: 0.02)[0].bound == "memory"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_slow_spell_leaves_the_efficiency_as_it_was(planted, timed, monkeypatch, precision):
+    clock = Clock().install(monkeypatch)
+
+    def tick(seconds):
+        clock.now += seconds * (2 if 0.1 < clock.now % 0.5 < 0.45 else 1)
+
+    def running(run, stock):
+        tick(0.01)
+        return stock()
+
+    top = Peak(lambda: tick(0.01), GEMM.flops, 0.01)
+    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: top)
+    result = planted(GEMM, precision, running, timed=True)
+    assert result.gflops == pytest.approx(top.rate / 2e9)
+    assert result.efficiency == pytest.approx(1)
 
 
 def test_speed_is_judged_only_when_there_is_a_limit(timed):

@@ -3,7 +3,7 @@
 import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from time import perf_counter as clock
 
 import torch
@@ -85,10 +85,14 @@ def interleave(
             return
 
 
-def time_alone(stopwatch: Stopwatch, rounds: int, budget: float) -> list[float]:
+def sample_alone(stopwatch: Stopwatch, budget: float) -> Iterator[float]:
+    """At least one sample after a warm-up, then more until `budget` seconds are spent."""
     warm_up(stopwatch)
     deadline = clock() + budget
-    samples = [stopwatch.sample()]
-    while len(samples) < rounds and clock() < deadline:
-        samples.append(stopwatch.sample())
-    return samples
+    yield stopwatch.sample()
+    while clock() < deadline:
+        yield stopwatch.sample()
+
+
+def time_alone(stopwatch: Stopwatch, rounds: int, budget: float) -> list[float]:
+    return list(islice(sample_alone(stopwatch, budget), rounds))

@@ -3,14 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
-from statistics import median
 
 import torch
 
 from halfproof.measure import machine
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.operands import filled
-from halfproof.ops.racing import Call, best_times, stopwatch
+from halfproof.ops.racing import Call, best_times
 from halfproof.ops.shapes import Gemm, Product
 from halfproof.ops.ways import WAYS
 from halfproof.tensors import DTYPES
@@ -36,11 +35,6 @@ class Peak:
     @property
     def rate(self) -> float:
         return self.flops / self.seconds
-
-    def rate_now(self, device: torch.device) -> float:
-        """A shared machine has spells at half its speed."""
-        watch = stopwatch(self.call, device)
-        return self.flops / median(watch.sample() for _ in range(3))
 
 
 def peak(precision: str, device: torch.device) -> Peak:

@@ -31,8 +31,7 @@ class OpResult(Result):
     special_values: dict[str, str] = field(default_factory=dict)
 
     gflops: float | None = None
-    peak_gflops: float | None = None
-    pace_gflops: float | None = None  # the peak's product, just before or after: the slower
+    peak_gflops: float | None = None  # of the peak's product, timed between these samples
     efficiency: float | None = None
     bound: str | None = None  # "memory" or "arithmetic"
     speedup: Speedup | None = None  # over FP32

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from halfproof.judge.speed import Pair, Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
-from halfproof.measure.timing import time_alone
+from halfproof.measure.timing import sample_alone
 from halfproof.ops.activation import Activation
 from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_held
 from halfproof.ops.operands import filled
+from halfproof.ops.pace import Pace
 from halfproof.ops.peak import bound, peak
 from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
 from halfproof.ops.rivals import time_rivals
@@ -53,25 +55,25 @@ def time_product(
         reason = f"this {device.type} only emulates {precision}, so it is not timed."
         return Ruling(Cause.NO_HARDWARE, reason), {}
 
-    top = peak(precision, device)
-    pace = top.rate_now(device)
+    pace = Pace(peak(precision, device), device)
     is_convolution = isinstance(op, Convolution)
     seconds = budget.left * (0.6 if is_convolution else 1)  # the rest is for the other layout
     if precision != "fp32" and (pairs := _race(op, "fp32", run, first, variant, budget, seconds)):
-        ruling, evidence = _beside_fp32(pairs, min_speedup)
+        ruling, evidence = _beside_fp32(pace.kept_beside(pairs), min_speedup)
         del pairs  # and with them FP32's operands
     else:
         ruling = _unraced(precision, min_speedup)
-        watch, spare = stopwatch(run, device), seconds - 3 * first
-        evidence = {"samples": tuple(time_alone(watch, ROUNDS, spare) if spare > 0 else [first])}
-    evidence["pace_gflops"] = min(pace, top.rate_now(device)) / 1e9
+        spare = seconds - 3 * first
+        samples = sample_alone(stopwatch(run, device), spare) if spare > 0 else [first]
+        evidence = {"samples": tuple(islice(pace.kept_beside(samples), ROUNDS))}
     if isinstance(op, Convolution):
         evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
 
-    rate, best = op.flops / median(evidence["samples"]), top.rate
-    evidence |= {"gflops": rate / 1e9, "peak_gflops": best / 1e9, "efficiency": rate / best}
+    gflops = op.flops / median(evidence["samples"]) / 1e9
+    share = pace.efficiency(op.flops, evidence["samples"])
+    evidence |= {"gflops": gflops, "peak_gflops": gflops / share, "efficiency": share}
     evidence["bound"] = bound(op, precision, device)
-    reason = f"it runs at {rate / 1e9:,.1f} GFLOP/s, {rate / best:.0%} of the peak; {ruling.reason}"
+    reason = f"it runs at {gflops:,.1f} GFLOP/s, {share:.0%} of the peak; {ruling.reason}"
     return replace(ruling, reason=reason), evidence
 
 

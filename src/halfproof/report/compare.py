@@ -140,9 +140,9 @@ def _speed_falls(old: Row, new: Row, bands: Bands) -> Iterator[Flag]:
     if then and now and _fell(then, now, band):
         moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
         yield "speed-up", f"{name_of(new)}: the speed-up fell from {moved}."
-    # Efficiency also falls when the measured peak rises, and both fall in a machine's slow spell.
-    rates = list(zip(_rates(old), _rates(new), strict=True))
-    if rates[0][0] and rates[0][1] and all(_fell(a, b, band) for a, b in rates if a and b):
+    # Efficiency also falls when the peak rises, and GFLOP/s in a machine's slow spell.
+    rates = [(_rate(old, figure), _rate(new, figure)) for figure in ("efficiency", "gflops")]
+    if all(then and now and _fell(then, now, band) for then, now in rates):
         moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
         yield "efficiency", f"{name_of(new)}: the efficiency fell from {moved} of the peak."
 
@@ -154,15 +154,9 @@ def _fell(then: Mapping[str, Any], now: Mapping[str, Any], band: float) -> bool:
     return now["upper"] < then["lower"] and now["value"] < then["value"] * (1 - band)
 
 
-def _rates(row: Row) -> list[dict[str, float] | None]:
-    gflops, pace = row.get("gflops"), row.get("pace_gflops")
-    over_pace = gflops / pace if gflops and pace else None
-    return [_rate(row, value) for value in (row.get("efficiency"), gflops, over_pace)]
-
-
-def _rate(row: Row, value: float | None) -> dict[str, float] | None:
+def _rate(row: Row, figure: str) -> dict[str, float] | None:
     """A figure that goes as one over the time, from its slowest sample to its fastest."""
-    if not value:
+    if not (value := row.get(figure)):
         return None
     samples = row["samples"] or [1.0]
     work = value * median(samples)

@@ -119,7 +119,8 @@ def _products(title: str, rows: Sequence[Row]) -> Table:
         for row in rows
     ]
     if peaks := sorted({round(row["peak_gflops"]) for row in rows if row["peak_gflops"]}):
-        title += f" (measured peak: {' and '.join(f'{peak:,}' for peak in peaks)} GFLOP/s)"
+        ends = " to ".join(f"{peak:,}" for peak in sorted({peaks[0], peaks[-1]}))
+        title += f" (measured peak: {ends} GFLOP/s)"
     headers = ["", "Ulps", "ms", "GFLOP/s", "Of peak", "Bound", "Over FP32", "NHWC/NCHW"]
     return without_empty_columns(Table(title, [*headers, "Asked for", "Ran", "Verdict"], lines))
 
