@@ -259,3 +259,11 @@ def test_the_schema_describes_every_key_that_a_run_writes(gate, pytester):
     assert described["cause"]["enum"] == [None, *Cause]
     (pytester.path / "all.json").write_text(json.dumps(written))
     assert len(document.load(pytester.path / "all.json")["results"]) == 3
+
+
+def test_a_figure_that_rounds_to_zero_has_no_sign(report, tmp_path):
+    row = scored(0.89 + 1e-9)
+    row["metrics"]["f1"] |= {"lower": -2e-9, "upper": -0.0}
+    html, _, _ = report(save(tmp_path / "run.json", [row]))
+    assert "0.00000 to 0.00000" in html.text
+    assert "-0.00000" not in html.text

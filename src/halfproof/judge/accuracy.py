@@ -119,7 +119,8 @@ def _judge_losses(tally: LossTally, share: float) -> Finding:
         interval = mean_interval(low - fp32, tokens)
     rise, least, most = (_exp(x) - 1 for x in (interval.drop, interval.lower, interval.upper))
     score = replace(score, lower=-most * before, upper=-least * before)
-    evidence += f"\nThe rise is {rise:.2%} ({least:.2%} to {most:.2%}); the limit is {share:.2%}."
+    span = f"{rise:z.2%} ({least:z.2%} to {most:z.2%})"
+    evidence += f"\nThe rise is {span}; the limit is {share:.2%}."
     return Finding(_against(interval, math.log1p(share), evidence), {"perplexity": score})
 
 
@@ -174,7 +175,7 @@ def _bounded(score: Score, interval: Interval | None) -> Score:
 
 
 def _span(interval: Interval) -> str:
-    return f"{interval.drop:.4f} ({interval.lower:.4f} to {interval.upper:.4f})"
+    return f"{interval.drop:z.4f} ({interval.lower:z.4f} to {interval.upper:z.4f})"
 
 
 def _exp(exponent: float) -> float:

@@ -225,11 +225,11 @@ def capped(lines: Sequence[str], most: int) -> list[str]:
 
 def interval(bounded: dict[str, Any], form: str) -> str:
     lower, upper = bounded.get("lower"), bounded.get("upper")
-    return "" if lower is None or upper is None else f"{lower:{form}} to {upper:{form}}"
+    return "" if lower is None or upper is None else f"{lower:z{form}} to {upper:z{form}}"
 
 
 def formatted(value: float | None, form: str) -> str:
-    return "" if value is None else format(value + 0.0, form)  # adding 0.0 turns -0.0 into 0.0
+    return "" if value is None else f"{value:z{form}}"  # z prints -0.00 as 0.00
 
 
 def counted(number: int, noun: str) -> str:
