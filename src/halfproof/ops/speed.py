@@ -11,6 +11,7 @@ import torch
 
 from halfproof.judge.speed import Pair, Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.kernels.recycler import memory_recycled
 from halfproof.measure import machine
 from halfproof.measure.timing import sample_alone
 from halfproof.ops.activation import Activation
@@ -37,9 +38,12 @@ def time_activation(
         partial(op.function, filled(op.shape, dtype, device, 0, _ACTIVATION_VALUES))
         for dtype in (torch.float32, DTYPES[variant.precision])
     )
-    ruling, evidence = _beside_fp32(race(fp32, low, device, budget.left), min_speedup)
-    if op.rivals:
-        evidence |= time_rivals({"This": op.function, **op.rivals}, *low.args)
+    with memory_recycled(device) as warnings:
+        # The whole budget: the sweep is quick, unless it had to wait for the kernels to build.
+        ruling, evidence = _beside_fp32(race(fp32, low, device, budget.seconds), min_speedup)
+        if op.rivals:
+            evidence |= time_rivals({"This": op.function, **op.rivals}, *low.args)
+    evidence["warnings"] = warnings + evidence.get("warnings", ())
     if not machine.is_native(variant.precision, device):
         reason = f"this {device.type} only emulates {variant.precision}, so its time is only shown."
         ruling = Ruling(Cause.NO_HARDWARE, reason)
