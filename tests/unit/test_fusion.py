@@ -26,6 +26,12 @@ def supported(request):
         pytest.skip(obstacle)
 
 
+@pytest.fixture(autouse=True)
+def fast_gelu_post_op(monkeypatch):
+    """So that the fused path is tested on every CPU."""
+    monkeypatch.setattr("halfproof.kernels.linear._has_slow_gelu_post_op", lambda: False)
+
+
 @pytest.fixture(params=[False, True], ids=["no-tiles", "tiles"])
 def tiles(request, monkeypatch):
     monkeypatch.setattr("halfproof.kernels.linear._has_fast_tiles", lambda: request.param)
@@ -79,6 +85,14 @@ def test_each_form_of_gelu_stays_itself(form, tiles):
     fast = hp.optimize(model, "fp32")
     torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)  # the forms differ by 5e-4
     assert operators(fast, x)["aten::gelu"] == 0
+
+
+def test_a_large_layer_leaves_its_gelu_apart_where_that_is_faster(monkeypatch):
+    monkeypatch.setattr("halfproof.kernels.linear._has_slow_gelu_post_op", lambda: True)
+    model, x = nn.Sequential(nn.Linear(600, 600), nn.GELU()), torch.randn(40, 600)
+    fast = hp.optimize(model, "fp32")
+    torch.testing.assert_close(fast(x), model(x))
+    assert operators(fast, x)["aten::gelu"] == 1
 
 
 def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):
