@@ -27,9 +27,9 @@ def supported(request):
 
 
 @pytest.fixture(autouse=True)
-def fast_gelu_post_op(monkeypatch):
+def large_layers_on_onednn(monkeypatch):
     """So that the fused path is tested on every CPU."""
-    monkeypatch.setattr("halfproof.kernels.linear._has_slow_gelu_post_op", lambda: False)
+    monkeypatch.setattr("halfproof.kernels.linear._blas_wins", lambda: False)
 
 
 @pytest.fixture(params=[False, True], ids=["no-tiles", "tiles"])
@@ -87,12 +87,13 @@ def test_each_form_of_gelu_stays_itself(form, tiles):
     assert operators(fast, x)["aten::gelu"] == 0
 
 
-def test_a_large_layer_leaves_its_gelu_apart_where_that_is_faster(monkeypatch):
-    monkeypatch.setattr("halfproof.kernels.linear._has_slow_gelu_post_op", lambda: True)
-    model, x = nn.Sequential(nn.Linear(600, 600), nn.GELU()), torch.randn(40, 600)
+def test_large_layers_run_stock_where_that_is_faster(monkeypatch):
+    monkeypatch.setattr("halfproof.kernels.linear._blas_wins", lambda: True)
+    model, x = BertBlock(BlockConfig(600, 4, 600)).eval(), torch.randn(2, 20, 600)
     fast = hp.optimize(model, "fp32")
-    torch.testing.assert_close(fast(x), model(x))
-    assert operators(fast, x)["aten::gelu"] == 1
+    torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)
+    ran = operators(fast, x)
+    assert (ran["aten::addmm"], ran["halfproof::attention"]) == (4, 1)
 
 
 def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):

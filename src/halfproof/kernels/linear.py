@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
@@ -13,6 +14,8 @@ from halfproof.kernels.tuned import Tuned, is_plain
 
 if TYPE_CHECKING:
     from halfproof.ops.tuning import LayerTuning
+
+Way = Literal["panels", "onednn-packed", "blas"]
 
 # oneDNN picks the weights' layout for a number of rows. This one serves small and large inputs.
 _TYPICAL_ROWS = 1024
@@ -52,11 +55,9 @@ class PackedLinear(Tuned, nn.Linear):
         """`form` is F.gelu's `approximate`. None if the two are better left apart."""
         if form not in ("none", "tanh"):
             return None
-        if not self._is_small(dtype):
-            if dtype == torch.float32 and _has_slow_gelu_post_op():
-                return None
+        if self._way(dtype) == "onednn-packed":
             return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
-        if not _tiles_win(dtype):
+        if self._way(dtype) == "blas" or not _tiles_win(dtype):
             return None
         panels, bias = self.packed(dtype, self._for_panels)
         return torch.ops.halfproof.linear_gelu.default(x, panels, bias, form == "tanh")
@@ -66,13 +67,15 @@ class PackedLinear(Tuned, nn.Linear):
         fits = fits and residual.is_contiguous()  # or the stock sum would have other strides
         fits = fits and self.in_features * dtype.itemsize <= _LONGEST_ROW
         # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
-        if not fits or panels_obstacle(dtype) or (_has_amx() and not self._is_small(dtype)):
+        way = self._way(dtype)
+        wins = way == "panels" or (way == "onednn-packed" and not _has_amx())
+        if not (fits and wins) or panels_obstacle(dtype):
             return None
         panels, bias = self.packed(dtype, self._for_panels)
         return torch.ops.halfproof.linear.default(x, panels, bias, residual)
 
-    def _is_small(self, dtype: torch.dtype) -> bool:
-        return untuned_way(self.out_features, self.in_features, dtype) == "panels"
+    def _way(self, dtype: torch.dtype) -> Way:
+        return untuned_way(self.out_features, self.in_features, dtype)
 
     def _plain(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         untuned = self._untuned(dtype)
@@ -81,7 +84,9 @@ class PackedLinear(Tuned, nn.Linear):
         return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
 
     def _untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        if self._is_small(dtype) and not panels_obstacle(dtype):
+        if self._way(dtype) == "blas":
+            return lambda x: F.linear(x.to(dtype), self.weight, self.bias)
+        if self._way(dtype) == "panels" and not panels_obstacle(dtype):
             panels, offsets = self.packed(dtype, self._for_panels)
             return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
         weight, bias = self.packed(dtype, self._for_primitive)
@@ -96,10 +101,11 @@ class PackedLinear(Tuned, nn.Linear):
         return _reorder(self.weight.to(dtype)), bias
 
 
-def untuned_way(outputs: int, inputs: int, dtype: torch.dtype) -> str:
+def untuned_way(outputs: int, inputs: int, dtype: torch.dtype) -> Way:
     """What `halfproof tune` calls the way that such a layer runs without a tuning file."""
-    most = _TILED_WEIGHT if _tiles_win(dtype) else _SMALL_WEIGHT
-    return "panels" if outputs * inputs <= most else "onednn-packed"
+    if outputs * inputs <= (_TILED_WEIGHT if _tiles_win(dtype) else _SMALL_WEIGHT):
+        return "panels"
+    return "blas" if dtype == torch.float32 and _blas_wins() else "onednn-packed"
 
 
 def _tiles_win(dtype: torch.dtype) -> bool:
@@ -122,8 +128,8 @@ def _multiply(
 
 
 @cache
-def _has_slow_gelu_post_op() -> bool:
-    """On AVX2 it takes 12% to 25% longer than the product and a GELU of its own."""
+def _blas_wins() -> bool:
+    """On AVX2 oneDNN's large FP32 products are no faster than MKL's, and its GELU is slower."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
