@@ -84,6 +84,30 @@ def test_a_slow_spell_is_not_blamed_on_the_operator(compare, peak, kinds):
     assert compare([gemm(180, peak=190)], [gemm(90, peak=peak)])["kinds"] == kinds
 
 
+@pytest.mark.parametrize(
+    ("fp32_seconds", "ratio", "flagged"),
+    [
+        (1, 2.6, True),
+        (0.6, 2.48, False),  # measured on one machine, with no change to the code
+        (1 / 0.6, 2.48, False),
+        (0.6, 2.2, True),
+        (2, 2.2, False),
+        (10, 2.1, True),  # no spell is so slow
+    ],
+)
+def test_a_fall_that_the_machines_drift_explains_is_a_note(compare, fp32_seconds, ratio, flagged):
+    old, new = timed(3, baseline_samples=[1]), timed(ratio, baseline_samples=[fp32_seconds])
+    found = compare([old], [new])
+    assert found["kinds"] == ["speed-up"] * flagged
+    assert (f"FP32 itself took {fp32_seconds:.2f}x as long" in found["notes"][-1]) != flagged
+
+
+def test_a_larger_batch_is_not_drift(compare):
+    old = timed(3, baseline_samples=[1], examples=50)
+    new = timed(2.5, baseline_samples=[2], examples=100)
+    assert compare([old], [new])["kinds"] == ["speed-up"]
+
+
 def test_it_says_what_changed_around_the_run(compare):
     upgraded = MACHINE | {"versions": {"torch": "2.14.0"}}
     old, new = ([scored(data_fingerprint=digest)] for digest in ("aa", "bb"))

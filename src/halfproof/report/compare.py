@@ -22,6 +22,9 @@ Comparison = dict[str, Any]
 Flag = tuple[str, str]  # its kind, and the evidence
 
 _DEFAULT_LIMIT = 0.01
+# A slow spell costs the two sides of a race unequally, so a ratio moves with the machine's pace.
+# The band takes this power of that drift. Past the cap, a change in the code is the likelier cause.
+_DRIFT_POWER, _MOST_DRIFT = 1 / 3, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,16 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
     if not new["complete"]:
         flags.append(("incomplete", "The new run stopped before its last test."))
     notes = [] if old["complete"] else ["The baseline is incomplete, so it vouches for less."]
+    doubts: list[str] = []
     for key, row in after.items():
         flags += _new_failure(before.get(key), row, same_hardware)
         if key in before:
             flags += _no_longer_judged(before[key], row, same_hardware)
             flags += _score_falls(before[key], row)
         if key in before and same_hardware:
-            flags += _speed_falls(before[key], row, bands)
+            falls, excused = _speed_falls(before[key], row, bands)
+            flags += falls
+            doubts += excused
     for (names, repeat), row in before.items():
         counterpart = names, repeat if same_hardware else 1  # fewer cores, fewer thread counts
         if counterpart not in after and row["verdict"] != Verdict.SKIPPED:
@@ -67,7 +73,7 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
         "baseline": baseline,
         "flags": [{"kind": kind, "message": message} for kind, message in flags],
         "changes": _changes(old, new),
-        "notes": notes,
+        "notes": notes + doubts,
     }
 
 
@@ -75,10 +81,10 @@ def in_words(comparison: Comparison, most: int | None = None) -> list[str]:
     flags = [f"Flag, {flag['kind']}: {flag['message']}" for flag in comparison["flags"]]
     changes = [f"Changed: {change}." for change in comparison["changes"]]
     found = counted(len(flags), "flag") if flags else "nothing is flagged"
+    parts = flags, changes, comparison["notes"]
     return [
         f"Against {comparison['baseline']}: {found}.",
-        *(line for lines in (flags, changes) for line in capped(lines, most or len(lines))),
-        *comparison["notes"],
+        *(line for lines in parts for line in capped(lines, most or len(lines))),
     ]
 
 
@@ -132,19 +138,35 @@ def _score_falls(old: Row, new: Row) -> Iterator[Flag]:
             yield "score", f"{name_of(new)}: {moved}, where noise explains {band:.2g}."
 
 
-def _speed_falls(old: Row, new: Row, bands: Bands) -> Iterator[Flag]:
+def _speed_falls(old: Row, new: Row, bands: Bands) -> tuple[list[Flag], list[str]]:
+    """The flags, and a note for a fall that the machine's drift could explain."""
+    flags, notes = list[Flag](), list[str]()
     if Verdict.SKIPPED in (old["verdict"], new["verdict"]):
-        return
+        return flags, notes
     band = bands.operators if new["kind"] == "op" else bands.models
     then, now = old.get("speedup"), new.get("speedup")
     if then and now and _fell(then, now, band):
         moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
-        yield "speed-up", f"{name_of(new)}: the speed-up fell from {moved}."
+        fall, drift = f"{name_of(new)}: the speed-up fell from {moved}.", _drift(old, new)
+        widening = min(max(drift, 1 / drift), _MOST_DRIFT) ** _DRIFT_POWER
+        if _fell(then, now, 1 - (1 - band) / widening):
+            flags.append(("speed-up", fall))
+        else:
+            notes.append(f"{fall} It is not flagged: FP32 itself took {drift:.2f}x as long.")
     # Efficiency also falls when the peak rises, and GFLOP/s in a machine's slow spell.
     rates = [(_rate(old, figure), _rate(new, figure)) for figure in ("efficiency", "gflops")]
     if all(then and now and _fell(then, now, band) for then, now in rates):
         moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
-        yield "efficiency", f"{name_of(new)}: the efficiency fell from {moved} of the peak."
+        fall = f"{name_of(new)}: the efficiency fell from {moved} of the peak."
+        flags.append(("efficiency", fall))
+    return flags, notes
+
+
+def _drift(old: Row, new: Row) -> float:
+    """The FP32 side's time in the new run over its time in the old, if it did the same work."""
+    then, now = (row.get("baseline_samples") for row in (old, new))
+    same_work = old.get("examples") == new.get("examples")
+    return median(now) / median(then) if then and now and same_work else 1.0
 
 
 def _fell(then: Mapping[str, Any], now: Mapping[str, Any], band: float) -> bool:
