@@ -102,6 +102,13 @@ def test_a_fall_that_the_machines_drift_explains_is_a_note(compare, fp32_seconds
     assert (f"FP32 itself took {fp32_seconds:.2f}x as long" in found["notes"][-1]) != flagged
 
 
+@pytest.mark.parametrize(("best", "kinds"), [(0.42, ["speed-up"]), (0.35, [])])
+def test_drift_does_not_excuse_a_model_whose_best_time_rose(compare, best, kinds):
+    old = timed(3, baseline_samples=[1], samples=[0.33, 0.34, 0.5])
+    new = timed(2.5, baseline_samples=[1.5], samples=[best, 0.6, 0.61])
+    assert compare([old], [new])["kinds"] == kinds
+
+
 def test_a_larger_batch_is_not_drift(compare):
     old = timed(3, baseline_samples=[1], examples=50)
     new = timed(2.5, baseline_samples=[2], examples=100)

@@ -149,7 +149,7 @@ def _speed_falls(old: Row, new: Row, bands: Bands) -> tuple[list[Flag], list[str
         moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
         fall, drift = f"{name_of(new)}: the speed-up fell from {moved}.", _drift(old, new)
         widening = min(max(drift, 1 / drift), _MOST_DRIFT) ** _DRIFT_POWER
-        if _fell(then, now, 1 - (1 - band) / widening):
+        if _best_time_rose(old, new, band) or _fell(then, now, 1 - (1 - band) / widening):
             flags.append(("speed-up", fall))
         else:
             notes.append(f"{fall} It is not flagged: FP32 itself took {drift:.2f}x as long.")
@@ -160,6 +160,12 @@ def _speed_falls(old: Row, new: Row, bands: Bands) -> tuple[list[Flag], list[str
         fall = f"{name_of(new)}: the efficiency fell from {moved} of the peak."
         flags.append(("efficiency", fall))
     return flags, notes
+
+
+def _best_time_rose(old: Row, new: Row, band: float) -> bool:
+    """Then drift is no excuse: a real slowdown in a slow spell would look just the same."""
+    then, now = old["samples"], new["samples"]
+    return bool(then and now) and min(then) < min(now) * (1 - band)
 
 
 def _drift(old: Row, new: Row) -> float:
