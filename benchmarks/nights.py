@@ -19,7 +19,7 @@ from pathlib import Path
 
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.compare import Bands, compare
-from halfproof.report.document import FILE_NAME, Document, Row, judged, key_of, load
+from halfproof.report.document import FILE_NAME, Document, Row, is_timed, judged, key_of, load
 from halfproof.report.tables import name_of
 
 NIGHTS = 10
@@ -61,10 +61,6 @@ def flags(old: Document, new: Document, *kinds: str) -> list[str]:
 def changed_verdicts(old: Document, new: Document) -> list[Row]:
     before = {key_of(row): row["verdict"] for row in old["results"]}
     return [row for row in new["results"] if row["verdict"] != before.get(key_of(row))]
-
-
-def is_timed(row: Row) -> bool:
-    return "speed" in (row["kind"], row["mode"])
 
 
 def report(check: str, faults: list[str]) -> bool:

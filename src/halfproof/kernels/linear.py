@@ -55,9 +55,10 @@ class PackedLinear(Tuned, nn.Linear):
         """`form` is F.gelu's `approximate`. None if the two are better left apart."""
         if form not in ("none", "tanh"):
             return None
-        if self._way(dtype) == "onednn-packed":
+        way = self._way(dtype)
+        if way == "onednn-packed":
             return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
-        if self._way(dtype) == "blas" or not _tiles_win(dtype):
+        if way == "blas" or not _tiles_win(dtype):
             return None
         panels, bias = self.packed(dtype, self._for_panels)
         return torch.ops.halfproof.linear_gelu.default(x, panels, bias, form == "tanh")
@@ -84,9 +85,11 @@ class PackedLinear(Tuned, nn.Linear):
         return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
 
     def _untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        if self._way(dtype) == "blas":
-            return lambda x: F.linear(x.to(dtype), self.weight, self.bias)
-        if self._way(dtype) == "panels" and not panels_obstacle(dtype):
+        way = self._way(dtype)
+        if way == "blas":
+            stock = self.weight, self.bias  # holding self would make a reference cycle
+            return lambda x: F.linear(x.to(dtype), *stock)
+        if way == "panels" and not panels_obstacle(dtype):
             panels, offsets = self.packed(dtype, self._for_panels)
             return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
         weight, bias = self.packed(dtype, self._for_primitive)

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import KEY, RED, Document, Row, hardware, key_of
+from halfproof.report.document import KEY, RED, Document, Row, hardware, is_timed, key_of
 from halfproof.report.tables import (
     capped,
     counted,
@@ -116,8 +116,7 @@ def _no_longer_judged(old: Row, new: Row, same_hardware: bool) -> Iterator[Flag]
     if new["verdict"] != Verdict.SKIPPED or old["verdict"] == Verdict.SKIPPED:
         return
     # A budget is met or missed by an estimate from tonight's timings.
-    is_timed = "speed" in (new["kind"], new["mode"])
-    if new["cause"] != Cause.OVER_BUDGET and (same_hardware or not is_timed):
+    if new["cause"] != Cause.OVER_BUDGET and (same_hardware or not is_timed(new)):
         yield "no longer judged", explained(new)
 
 

@@ -64,6 +64,10 @@ def key_of(row: Row, parts: Sequence[str] = KEY) -> str:
     return json.dumps([row[part] for part in parts], sort_keys=True)
 
 
+def is_timed(row: Row) -> bool:
+    return "speed" in (row["kind"], row["mode"])
+
+
 def judged(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row["verdict"] != Verdict.SKIPPED]
 
