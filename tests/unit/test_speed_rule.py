@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import cycle
 
 import numpy as np
@@ -28,6 +29,20 @@ def test_samples_are_taken_in_abba_order(clock):
     hp.check_speed(clock.case(0.02, 0.01), "bf16")
     order = "".join("A" if dtype == torch.float32 else "B" for dtype, _, _ in clock.calls)
     assert order.endswith("ABBA" * 5)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "turns"),
+    [(0.02, "A1 B1 B2 A2 A3 B3 B4 A4"), (0.006, "A1 A3 B1 B3 B2 B4 A2 A4")],
+)
+def test_the_sides_take_turns_within_a_pass_but_for_10_ms_at_least(clock, seconds, turns):
+    batches = [(torch.ones(size, 4), None) for size in (1, 2, 3, 4)]
+    case = replace(clock.case(seconds, seconds / 2), data=batches, timed_batches=4)
+    result = hp.check_speed(case, "bf16")
+    calls = [f"{'A' if dtype == torch.float32 else 'B'}{size}" for dtype, size, _ in clock.calls]
+    assert calls[-16:-8] == turns.split()
+    assert result.baseline_samples == pytest.approx([4 * seconds] * 10)
+    assert result.samples == pytest.approx([2 * seconds] * 10)
 
 
 def test_a_slower_candidate_fails(clock):

@@ -23,15 +23,22 @@ class Stopwatch:
     def __init__(self, runner: Runner, batches: Sequence[Batch]) -> None:
         self._runner, self._batches = runner, batches
         self.passes = 1
+        self.legs = 1  # the parts into which a race splits a pass
 
     def warm_up(self) -> float:
         """The first passes pack weights and generate code. Returns the last one's time."""
         seconds = self.sample()
         return seconds if seconds > _ENOUGH_WARMING else self.sample()
 
-    def sample(self) -> float:
+    def pace_for(self, seconds: float) -> None:
+        """Repeats a pass of that length if it is too short to time, and splits it if it is long."""
+        self.passes = min(math.ceil(_SHORTEST_SAMPLE / seconds), _MOST_PASSES)
+        self.legs = max(1, min(int(seconds / _SHORTEST_SAMPLE), len(self._batches)))
+
+    def sample(self, leg: int | None = None) -> float:
         runner = self._runner
-        calls = [b.arguments(runner.device) for _ in range(self.passes) for b in self._batches]
+        batches = self._batches if leg is None else self._batches[leg :: self.legs]
+        calls = [b.arguments(runner.device) for _ in range(self.passes) for b in batches]
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -64,23 +71,26 @@ def _start_timing(device: torch.device) -> Callable[[], float]:
 
 
 def warm_up(*stopwatches: Stopwatch) -> None:
-    """Also gives them all the same number of passes a sample, enough for the slowest."""
+    """Also gives them all the same passes and legs, to suit the slowest."""
     slowest = max(stopwatch.warm_up() for stopwatch in stopwatches)
     for stopwatch in stopwatches:
-        stopwatch.passes = min(math.ceil(_SHORTEST_SAMPLE / slowest), _MOST_PASSES)
+        stopwatch.pace_for(slowest)
 
 
 def interleave(
     baseline: Stopwatch, candidate: Stopwatch, budget: float
 ) -> Iterator[tuple[float, float]]:
-    """Pairs of samples in ABBA order: at least one, then more until `budget` seconds are spent."""
+    """Pairs of samples: at least one, then more until `budget` seconds are spent.
+
+    The two take turns leg by leg, in ABBA order, so that even a short slow spell falls on both.
+    """
     deadline = clock() + budget
     for number in count():
-        if number % 2 == 0:
-            yield baseline.sample(), candidate.sample()
-        else:
-            second = candidate.sample()
-            yield baseline.sample(), second
+        seconds = {baseline: 0.0, candidate: 0.0}
+        for leg in range(baseline.legs):
+            for side in (candidate, baseline) if (number + leg) % 2 else (baseline, candidate):
+                seconds[side] += side.sample(leg)
+        yield seconds[baseline], seconds[candidate]
         if clock() >= deadline:
             return
 
