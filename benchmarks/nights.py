@@ -18,8 +18,9 @@ from itertools import permutations
 from pathlib import Path
 
 from halfproof.judge.verdicts import Verdict
-from halfproof.report.compare import Bands, compare
+from halfproof.report.compare import compare
 from halfproof.report.document import FILE_NAME, Document, Row, is_timed, judged, key_of, load
+from halfproof.report.slowdowns import Bands
 from halfproof.report.tables import name_of
 
 NIGHTS = 10

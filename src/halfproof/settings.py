@@ -12,8 +12,8 @@ from halfproof.choices import BACKENDS, PRECISIONS, require_one_of
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit, require_fraction, require_positive
 from halfproof.judge.verdicts import Cause
-from halfproof.report.compare import Bands
 from halfproof.report.document import RED, Row
+from halfproof.report.slowdowns import Bands
 
 _SCOPE = ("case", "precision", "backend", "device")
 _BANDS = {"noise-band": "models", "operator-noise-band": "operators"}

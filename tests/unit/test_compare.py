@@ -84,35 +84,48 @@ def test_a_slow_spell_is_not_blamed_on_the_operator(compare, peak, kinds):
     assert compare([gemm(180, peak=190)], [gemm(90, peak=peak)])["kinds"] == kinds
 
 
+def placed(latency=27, gflops=110):
+    return {"placement": {"core_latency_ns": latency, "core_gflops": gflops}}
+
+
+def raced(fp32, low):
+    return {"baseline_samples": [fp32, 2 * fp32], "samples": [3 * low, low]}
+
+
 @pytest.mark.parametrize(
-    ("fp32_seconds", "ratio", "flagged"),
+    ("old", "new", "doubt"),
     [
-        (1, 2.6, True),
-        (0.6, 2.48, False),  # measured on one machine, with no change to the code
-        (1 / 0.6, 2.48, False),
-        (0.6, 2.2, True),
-        (2, 2.2, False),
-        (10, 2.1, True),  # no spell is so slow
+        (timed(1.74, **placed()), timed(1.47, **placed(160)), "them went from 27 to 160 ns"),
+        (timed(1.74, **placed(160)), timed(1.47, **placed()), "them went from 160 to 27 ns"),
+        (timed(1.74, **placed()), timed(1.47, **placed(gflops=55)), "from 110 to 55 GFLOP/s"),
+        (timed(2.43, **raced(93, 46)), timed(1.9, **raced(80, 41)), "went from 2.02x to 1.95x"),
+        (gemm(**placed()), gemm(90, **placed(160)), "placed differently"),
+        (gemm(bound="memory"), gemm(90, bound="memory"), "bound by memory"),
     ],
 )
-def test_a_fall_that_the_machines_drift_explains_is_a_note(compare, fp32_seconds, ratio, flagged):
-    old, new = timed(3, baseline_samples=[1]), timed(ratio, baseline_samples=[fp32_seconds])
+def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, doubt):
     found = compare([old], [new])
-    assert found["kinds"] == ["speed-up"] * flagged
-    assert (f"FP32 itself took {fp32_seconds:.2f}x as long" in found["notes"][-1]) != flagged
+    assert found["kinds"] == []
+    assert "fell from" in found["notes"][-1]
+    assert doubt in found["notes"][-1]
 
 
-@pytest.mark.parametrize(("best", "kinds"), [(0.42, ["speed-up"]), (0.35, [])])
-def test_drift_does_not_excuse_a_model_whose_best_time_rose(compare, best, kinds):
-    old = timed(3, baseline_samples=[1], samples=[0.33, 0.34, 0.5])
-    new = timed(2.5, baseline_samples=[1.5], samples=[best, 0.6, 0.61])
-    assert compare([old], [new])["kinds"] == kinds
-
-
-def test_a_larger_batch_is_not_drift(compare):
-    old = timed(3, baseline_samples=[1], examples=50)
-    new = timed(2.5, baseline_samples=[2], examples=100)
-    assert compare([old], [new])["kinds"] == ["speed-up"]
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (timed(1.74, **placed()), timed(1.45, **placed(37, 90))),  # the same place
+        (timed(1.74), timed(1.45, **placed(160))),  # nothing says where it was
+        (timed(1.74, **placed()), timed(1.25, **placed(160))),  # more than a move explains
+        (timed(2, **raced(80, 40)), timed(1.67, **raced(80, 48))),
+        (timed(2, **raced(80, 40)), timed(1.67, **raced(120, 72))),  # on a slow night
+        (timed(2, **raced(120, 60)), timed(1.67, **raced(80, 48))),  # on a fast one
+        (timed(2, **raced(80, 40)), timed(1.4, **raced(80, 40))),  # most calls stall
+        (gemm(bound="arithmetic"), gemm(90, bound="arithmetic")),
+        (gemm(bound="memory", **placed()), gemm(36, bound="memory", **placed(160))),
+    ],
+)
+def test_the_machine_is_no_excuse_for_these(compare, old, new):
+    assert len(compare([old], [new])["flags"]) == 1
 
 
 def test_it_says_what_changed_around_the_run(compare):

@@ -88,3 +88,16 @@ def test_waiting_for_the_build_does_not_spend_the_budget(monkeypatch):
 
     monkeypatch.setattr("halfproof.kernels.recycler.library_problem", slow_build)
     assert len(hp.check_op(RELU, "bf16", timed=True).samples) == 10
+
+
+def test_a_timed_activation_meets_its_input_at_several_aligned_addresses():
+    inputs = {}
+
+    def relu(x):
+        if x.shape == RELU.shape and x.dtype == torch.bfloat16:
+            inputs[x.data_ptr()] = x
+        return x.relu()
+
+    hp.check_op(replace(RELU, function=relu), "bf16", timed=True)
+    assert len({address % 4096 for address in inputs}) == 8
+    assert all(address % 64 == 0 and x.is_contiguous() for address, x in inputs.items())

@@ -1,5 +1,7 @@
 """What one case may spend, and whether it would fit before anything of its size is allocated."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -49,6 +51,12 @@ class Budget:
         require_positive("budget", self.seconds)
         require_positive("memory", self.gigabytes)
         self._start = perf_counter()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        began = perf_counter()
+        yield
+        self._start += perf_counter() - began
 
     @property
     def left(self) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfproof.judge.speed import Speedup
-from halfproof.results import Result
+from halfproof.results import Placement, Result
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class OpResult(Result):
     rivals: dict[str, float | None] = field(default_factory=dict)  # seconds a call, its own first
     samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a call
     baseline_samples: tuple[float, ...] = field(default=(), repr=False)
+    placement: Placement | None = None
 
     def _details(self) -> list[str]:
         return [f"Known: {finding}" for finding in self.findings]

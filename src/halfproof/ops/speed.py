@@ -1,25 +1,27 @@
 """Times an operator that has been shown to be right."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from halfproof.judge.speed import Pair, Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.kernels.recycler import memory_recycled
 from halfproof.measure import machine
+from halfproof.measure.placement import PlacementProbe
 from halfproof.measure.timing import sample_alone
 from halfproof.ops.activation import Activation
 from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_held
 from halfproof.ops.operands import filled
 from halfproof.ops.pace import Pace
 from halfproof.ops.peak import bound, peak
-from halfproof.ops.racing import ROUNDS, race, stopwatch, unjudged
+from halfproof.ops.racing import ROUNDS, Call, race, stopwatch, unjudged
 from halfproof.ops.rivals import time_rivals
 from halfproof.ops.shapes import Convolution, Product
 from halfproof.tensors import DTYPES
@@ -28,6 +30,9 @@ from halfproof.variant import Variant
 Judged = tuple[Ruling, dict[str, Any]]  # with the result's fields that hold the evidence
 
 _ACTIVATION_VALUES = (-4.0, 4.0)
+# At rare distances an input and its result clash in the cache, and a call takes 2.7x as long.
+# So the input moves between calls, by this many elements: a few pages, and a few cache lines.
+_PLACES, _STEP = 8, 5 * 4096 + 2560 + 128
 
 
 def time_activation(
@@ -35,19 +40,33 @@ def time_activation(
 ) -> Judged:
     device = torch.device(variant.device)
     fp32, low = (
-        partial(op.function, filled(op.shape, dtype, device, 0, _ACTIVATION_VALUES))
-        for dtype in (torch.float32, DTYPES[variant.precision])
+        _shifting_inputs(op, dtype, device) for dtype in (torch.float32, DTYPES[variant.precision])
     )
+    probe = PlacementProbe(device)
     with memory_recycled(device) as warnings:
         # The whole budget: the sweep is quick, unless it had to wait for the kernels to build.
-        ruling, evidence = _beside_fp32(race(fp32, low, device, budget.seconds), min_speedup)
+        pairs = race(_on_each(op, fp32), _on_each(op, low), device, budget.seconds)
+        ruling, evidence = _beside_fp32(probe.kept_beside(pairs), min_speedup)
         if op.rivals:
-            evidence |= time_rivals({"This": op.function, **op.rivals}, *low.args)
+            evidence |= time_rivals({"This": op.function, **op.rivals}, low[0])
+    evidence["placement"] = probe.typical()
     evidence["warnings"] = warnings + evidence.get("warnings", ())
     if not machine.is_native(variant.precision, device):
         reason = f"this {device.type} only emulates {variant.precision}, so its time is only shown."
         ruling = Ruling(Cause.NO_HARDWARE, reason)
     return ruling, evidence
+
+
+def _shifting_inputs(op: Activation, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """They overlap, so they take no more of the cache than one does."""
+    size = math.prod(op.shape)
+    values = filled([size + _PLACES * _STEP], dtype, device, 0, _ACTIVATION_VALUES)
+    return [values.narrow(0, place * _STEP, size).view(op.shape) for place in range(_PLACES)]
+
+
+def _on_each(op: Activation, inputs: list[Tensor]) -> Call:
+    in_turn = cycle(inputs)
+    return lambda: op.function(next(in_turn))
 
 
 def time_product(
@@ -59,17 +78,21 @@ def time_product(
         reason = f"this {device.type} only emulates {precision}, so it is not timed."
         return Ruling(Cause.NO_HARDWARE, reason), {}
 
+    with budget.paused():
+        probe = PlacementProbe(device)
     pace = Pace(peak(precision, device), device)
     is_convolution = isinstance(op, Convolution)
     seconds = budget.left * (0.6 if is_convolution else 1)  # the rest is for the other layout
     if precision != "fp32" and (pairs := _race(op, "fp32", run, first, variant, budget, seconds)):
-        ruling, evidence = _beside_fp32(pace.kept_beside(pairs), min_speedup)
+        pairs = pace.kept_beside(probe.kept_beside(pairs))
+        ruling, evidence = _beside_fp32(pairs, min_speedup)
         del pairs  # and with them FP32's operands
     else:
         ruling = _unraced(precision, min_speedup)
         spare = seconds - 3 * first
         samples = sample_alone(stopwatch(run, device), spare) if spare > 0 else [first]
-        evidence = {"samples": tuple(islice(pace.kept_beside(samples), ROUNDS))}
+        watched = pace.kept_beside(probe.kept_beside(samples))
+        evidence = {"samples": tuple(islice(watched, ROUNDS))}
     if isinstance(op, Convolution):
         evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
 
@@ -77,6 +100,7 @@ def time_product(
     share = pace.efficiency(op.flops, evidence["samples"])
     evidence |= {"gflops": gflops, "peak_gflops": gflops / share, "efficiency": share}
     evidence["bound"] = bound(op, precision, device)
+    evidence["placement"] = probe.typical()
     reason = f"it runs at {gflops:,.1f} GFLOP/s, {share:.0%} of the peak; {ruling.reason}"
     return replace(ruling, reason=reason), evidence
 

@@ -2,37 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import median
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict
 from halfproof.report.document import KEY, RED, Document, Row, hardware, is_timed, key_of
-from halfproof.report.tables import (
-    capped,
-    counted,
-    explained,
-    formatted,
-    grouped,
-    interval,
-    name_of,
-)
+from halfproof.report.slowdowns import Bands, slowdowns
+from halfproof.report.tables import capped, counted, explained, grouped, interval, name_of
 
 Comparison = dict[str, Any]
 Flag = tuple[str, str]  # its kind, and the evidence
 
 _DEFAULT_LIMIT = 0.01
-# A slow spell costs the two sides of a race unequally, so a ratio moves with the machine's pace.
-# The band takes this power of that drift. Past the cap, a change in the code is the likelier cause.
-_DRIFT_POWER, _MOST_DRIFT = 1 / 3, 2.0
-
-
-@dataclass(frozen=True)
-class Bands:
-    """The share by which a timed figure may fall between runs of the same code."""
-
-    models: float = 0.10
-    operators: float = 0.40
 
 
 def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Comparison:
@@ -52,9 +32,11 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
             flags += _no_longer_judged(before[key], row, same_hardware)
             flags += _score_falls(before[key], row)
         if key in before and same_hardware:
-            falls, excused = _speed_falls(before[key], row, bands)
-            flags += falls
-            doubts += excused
+            for fall in slowdowns(before[key], row, bands):
+                if fall.doubt:
+                    doubts.append(f"{fall.evidence} It is not flagged: {fall.doubt}.")
+                else:
+                    flags.append((fall.kind, fall.evidence))
     for (names, repeat), row in before.items():
         counterpart = names, repeat if same_hardware else 1  # fewer cores, fewer thread counts
         if counterpart not in after and row["verdict"] != Verdict.SKIPPED:
@@ -135,59 +117,6 @@ def _score_falls(old: Row, new: Row) -> Iterator[Flag]:
         if fall > band:
             moved = f"{name} went from {then['value']:.4f} to {now['value']:.4f}"
             yield "score", f"{name_of(new)}: {moved}, where noise explains {band:.2g}."
-
-
-def _speed_falls(old: Row, new: Row, bands: Bands) -> tuple[list[Flag], list[str]]:
-    """The flags, and a note for a fall that the machine's drift could explain."""
-    flags, notes = list[Flag](), list[str]()
-    if Verdict.SKIPPED in (old["verdict"], new["verdict"]):
-        return flags, notes
-    band = bands.operators if new["kind"] == "op" else bands.models
-    then, now = old.get("speedup"), new.get("speedup")
-    if then and now and _fell(then, now, band):
-        moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
-        fall, drift = f"{name_of(new)}: the speed-up fell from {moved}.", _drift(old, new)
-        widening = min(max(drift, 1 / drift), _MOST_DRIFT) ** _DRIFT_POWER
-        if _best_time_rose(old, new, band) or _fell(then, now, 1 - (1 - band) / widening):
-            flags.append(("speed-up", fall))
-        else:
-            notes.append(f"{fall} It is not flagged: FP32 itself took {drift:.2f}x as long.")
-    # Efficiency also falls when the peak rises, and GFLOP/s in a machine's slow spell.
-    rates = [(_rate(old, figure), _rate(new, figure)) for figure in ("efficiency", "gflops")]
-    if all(then and now and _fell(then, now, band) for then, now in rates):
-        moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
-        fall = f"{name_of(new)}: the efficiency fell from {moved} of the peak."
-        flags.append(("efficiency", fall))
-    return flags, notes
-
-
-def _best_time_rose(old: Row, new: Row, band: float) -> bool:
-    """Then drift is no excuse: a real slowdown in a slow spell would look just the same."""
-    then, now = old["samples"], new["samples"]
-    return bool(then and now) and min(then) < min(now) * (1 - band)
-
-
-def _drift(old: Row, new: Row) -> float:
-    """The FP32 side's time in the new run over its time in the old, if it did the same work."""
-    then, now = (row.get("baseline_samples") for row in (old, new))
-    same_work = old.get("examples") == new.get("examples")
-    return median(now) / median(then) if then and now and same_work else 1.0
-
-
-def _fell(then: Mapping[str, Any], now: Mapping[str, Any], band: float) -> bool:
-    """Beyond the band, and beyond both intervals. Too few rounds for an interval prove nothing."""
-    if then["lower"] is None or now["upper"] is None:
-        return False
-    return now["upper"] < then["lower"] and now["value"] < then["value"] * (1 - band)
-
-
-def _rate(row: Row, figure: str) -> dict[str, float] | None:
-    """A figure that goes as one over the time, from its slowest sample to its fastest."""
-    if not (value := row.get(figure)):
-        return None
-    samples = row["samples"] or [1.0]
-    work = value * median(samples)
-    return {"value": value, "lower": work / max(samples), "upper": work / min(samples)}
 
 
 def _changes(old: Document, new: Document) -> list[str]:
