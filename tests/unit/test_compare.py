@@ -84,6 +84,12 @@ def test_a_slow_spell_is_not_blamed_on_the_operator(compare, peak, kinds):
     assert compare([gemm(180, peak=190)], [gemm(90, peak=peak)])["kinds"] == kinds
 
 
+@pytest.mark.parametrize(("stalls", "kinds"), [(12, ["efficiency"]), (13, [])])
+def test_a_few_stalls_in_the_baseline_do_not_hide_a_fall_in_efficiency(compare, stalls, kinds):
+    old = gemm(samples=[5.0] * stalls + [1.0] * (40 - stalls))
+    assert compare([old], [gemm(90, samples=[2.0] * 10)])["kinds"] == kinds
+
+
 def placed(latency=27, gflops=110):
     return {"placement": {"core_latency_ns": latency, "core_gflops": gflops}}
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import count
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from halfproof.ops.convolution import ConvolutionRun
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.peak import Peak
 from halfproof.ops.shapes import DIRECTIONS, Convolution, Gemm
+from halfproof.tensors import DTYPES
 
 CONVOLUTION = Convolution(input=(4, 32, 9, 8), filter=(8, 32, 3, 3), pad=(1, 1), flip=True)
 GEMM = Gemm(m=33, n=17, k=256)
@@ -211,12 +213,12 @@ def timed(planted, monkeypatch):
     monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(at_half_speed, 10**6, 0.001))
     monkeypatch.setattr("halfproof.ops.peak._bandwidth", lambda *_: 1e9)
 
-    def check(op, seconds, **options):
+    def check(op, seconds, precision="bf16", **options):
         def ticking(run, stock):
             clock.now += seconds(run)
             return stock()
 
-        return planted(op, "bf16", ticking, timed=True, **options), clock.now
+        return planted(op, precision, ticking, timed=True, **options), clock.now
 
     return check
 
@@ -250,6 +252,22 @@ def test_a_slow_spell_leaves_the_efficiency_as_it_was(planted, timed, monkeypatc
     result = planted(GEMM, precision, running, timed=True)
     assert result.gflops == pytest.approx(top.rate / 2e9)
     assert result.efficiency == pytest.approx(1)
+
+
+@pytest.mark.parametrize("min_speedup", [None, 0.1])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("stalled", "samples"), [((), 10), (range(6, 9), 20), (range(3, 11), 40)], ids=str
+)
+def test_samples_that_disagree_are_outnumbered(timed, precision, min_speedup, stalled, samples):
+    calls = count()
+
+    def seconds(run):
+        return 0.05 if run.dtype == DTYPES[precision] and next(calls) in stalled else 0.01
+
+    result, _ = timed(GEMM, seconds, precision, min_speedup=min_speedup)
+    assert len(result.samples) == samples
+    assert result.gflops == pytest.approx(GEMM.flops / 0.01 / 1e9)
 
 
 def test_speed_is_judged_only_when_there_is_a_limit(timed):

@@ -78,7 +78,7 @@ def test_without_a_compiler_it_is_timed_with_a_warning(monkeypatch):
     monkeypatch.setattr("halfproof.kernels.recycler.library_problem", lambda: "there is none")
     result = hp.check_op(replace(RELU, rivals={"A copy": torch.clone}), "bf16", timed=True)
     assert result.warnings == ("page faults may outweigh its arithmetic, since there is none",)
-    assert len(result.samples) == 10
+    assert len(result.samples) >= 10
 
 
 def test_waiting_for_the_build_does_not_spend_the_budget(monkeypatch):
@@ -87,7 +87,7 @@ def test_waiting_for_the_build_does_not_spend_the_budget(monkeypatch):
         return library_problem()
 
     monkeypatch.setattr("halfproof.kernels.recycler.library_problem", slow_build)
-    assert len(hp.check_op(RELU, "bf16", timed=True).samples) == 10
+    assert len(hp.check_op(RELU, "bf16", timed=True).samples) >= 10
 
 
 def test_a_timed_activation_meets_its_input_at_several_aligned_addresses():

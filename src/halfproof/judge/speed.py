@@ -1,7 +1,7 @@
 """The sequential rule for interleaved timings."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -26,6 +26,32 @@ def median_ratio(pairs: Iterable[Pair]) -> float:
     return math.exp(median(math.log(baseline / candidate) for baseline, candidate in pairs))
 
 
+def bounds_of_median(values: Sequence[float]) -> tuple[float, float] | None:
+    """As of the last look that they reach."""
+    looks = [look for look in LOOKS if look <= len(values)]
+    if not looks:
+        return None
+    ordered, rank = sorted(values[: looks[-1]]), LOOKS[looks[-1]]
+    return ordered[rank - 1], ordered[-rank]
+
+
+def until_steady(samples: Iterable[float], widest: float) -> list[float]:
+    """Draws samples until their interval's ends are at most `widest` times apart, or a while."""
+    drawn: list[float] = []
+    for sample in samples:
+        drawn.append(sample)
+        if _narrow_enough(drawn, widest):
+            break
+    return drawn
+
+
+def _narrow_enough(values: Sequence[float], widest: float) -> bool:
+    if not (bounds := bounds_of_median(values)):
+        return False
+    lower, upper = bounds
+    return upper <= lower * widest or len(values) >= _LAST_LOOK_FOR_WIDTH
+
+
 def judge_speed(
     pairs: Iterable[Pair], min_speedup: float, widest: float = math.inf
 ) -> tuple[Ruling, Speedup, list[Pair]]:
@@ -37,12 +63,11 @@ def judge_speed(
     lower = upper = None
     for pair in pairs:
         drawn.append(pair)
-        if rank := LOOKS.get(len(drawn)):
-            ratios = sorted(baseline / candidate for baseline, candidate in drawn)
-            lower, upper = ratios[rank - 1], ratios[-rank]
+        ratios = [baseline / candidate for baseline, candidate in drawn]
+        if bounds := bounds_of_median(ratios):
+            lower, upper = bounds
             settled = lower > min_speedup or upper < min_speedup
-            narrow = upper <= lower * widest or len(drawn) >= _LAST_LOOK_FOR_WIDTH
-            if (settled and narrow) or len(drawn) == max(LOOKS):
+            if (settled and _narrow_enough(ratios, widest)) or len(drawn) == max(LOOKS):
                 break
     speedup = Speedup(median_ratio(drawn), lower, upper, min_speedup)
     return _rule(speedup, min_speedup, len(drawn)), speedup, drawn

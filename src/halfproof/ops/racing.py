@@ -1,8 +1,8 @@
 """Times plain calls with the stopwatches that time models."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import torch
 from torch import nn
@@ -47,7 +47,7 @@ def best_times(calls: Sequence[Call], device: torch.device, seconds: float) -> l
     return best
 
 
-def unjudged(pairs: Iterator[Pair]) -> tuple[Speedup, list[Pair]]:
+def unjudged(pairs: Iterator[Pair], widest: float = math.inf) -> tuple[Speedup, list[Pair]]:
     """The ratio from a few pairs, with its interval if there was time for enough of them."""
-    _, speedup, drawn = judge_speed(islice(pairs, ROUNDS), 1.0)
+    _, speedup, drawn = judge_speed(pairs, 0.0, widest)  # a limit that any interval settles
     return replace(speedup, limit=None), drawn

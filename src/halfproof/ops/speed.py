@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle
 from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from halfproof.judge.speed import Pair, Speedup, judge_speed
+from halfproof.judge.speed import Pair, Speedup, judge_speed, until_steady
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.kernels.recycler import memory_recycled
 from halfproof.measure import machine
@@ -21,7 +21,7 @@ from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigaby
 from halfproof.ops.operands import filled
 from halfproof.ops.pace import Pace
 from halfproof.ops.peak import bound, peak
-from halfproof.ops.racing import ROUNDS, Call, race, stopwatch, unjudged
+from halfproof.ops.racing import Call, race, stopwatch, unjudged
 from halfproof.ops.rivals import time_rivals
 from halfproof.ops.shapes import Convolution, Product
 from halfproof.tensors import DTYPES
@@ -29,6 +29,8 @@ from halfproof.variant import Variant
 
 Judged = tuple[Ruling, dict[str, Any]]  # with the result's fields that hold the evidence
 
+# Ten samples take so little time that one slow spell can move their median severalfold.
+_WIDEST_INTERVAL = 1.5
 _ACTIVATION_VALUES = (-4.0, 4.0)
 # At rare distances an input and its result clash in the cache, and a call takes 2.7x as long.
 # So the input moves between calls, by this many elements: a few pages, and a few cache lines.
@@ -92,7 +94,7 @@ def time_product(
         spare = seconds - 3 * first
         samples = sample_alone(stopwatch(run, device), spare) if spare > 0 else [first]
         watched = pace.kept_beside(probe.kept_beside(samples))
-        evidence = {"samples": tuple(islice(watched, ROUNDS))}
+        evidence = {"samples": tuple(until_steady(watched, _WIDEST_INTERVAL))}
     if isinstance(op, Convolution):
         evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
 
@@ -126,10 +128,10 @@ def _race(
 
 def _beside_fp32(pairs: Iterator[Pair], min_speedup: float | None) -> Judged:
     if min_speedup is None:
-        speedup, drawn = unjudged(pairs)
+        speedup, drawn = unjudged(pairs, _WIDEST_INTERVAL)
         ruling = Ruling(None, f"the speed-up over FP32 is {speedup.value:.2f}x, not judged.")
     else:
-        ruling, speedup, drawn = judge_speed(pairs, min_speedup)
+        ruling, speedup, drawn = judge_speed(pairs, min_speedup, _WIDEST_INTERVAL)
     baseline, samples = zip(*drawn, strict=True)
     return ruling, {"speedup": speedup, "samples": samples, "baseline_samples": baseline}
 

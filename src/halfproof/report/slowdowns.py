@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
+from halfproof.judge.speed import bounds_of_median
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.document import Row
 from halfproof.report.tables import formatted, interval, name_of
@@ -68,12 +69,13 @@ def _efficiency_fell(old: Row, new: Row, kept: float) -> bool:
 
 
 def _rate(row: Row, figure: str) -> dict[str, float] | None:
-    """A figure that goes as one over the time, from its slowest sample to its fastest."""
+    """A figure that goes as one over the time, with the interval that its samples give it."""
     if not (value := row.get(figure)):
         return None
     samples = row["samples"] or [1.0]
     work = value * median(samples)
-    return {"value": value, "lower": work / max(samples), "upper": work / min(samples)}
+    fast, slow = bounds_of_median(samples) or (min(samples), max(samples))
+    return {"value": value, "lower": work / slow, "upper": work / fast}
 
 
 def _cores_moved(old: Row, new: Row) -> str | None:
