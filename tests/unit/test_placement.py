@@ -25,7 +25,7 @@ def timed(request, monkeypatch):
 
     def check(threads):
         if request.param == "model":
-            case = Clock().install(monkeypatch).case(0.02, 0.01)
+            case = Clock().install(monkeypatch, probed=True).case(0.02, 0.01)
             return hp.check_speed(case, "bf16", threads=threads)
         op = RELU if request.param == "activation" else GEMM
         precision = "fp32" if request.param == "product alone" else "bf16"
