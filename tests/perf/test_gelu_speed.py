@@ -16,10 +16,12 @@ def formula(x):
     return (0.5 * wide * (1 + torch.tanh(0.79788456 * wide * (1 + 0.044715 * wide * wide)))).to(x)
 
 
+# Precompiling the headers would double the time that this one small kernel takes to build.
+COMPILE_OPTIONS = {"cpp_cache_precompile_headers": False}
 RIVALS = {
     "Plain": hp.gelu,
     "Stock": hp.ACTIVATIONS["gelu-tanh"].function,
-    "JIT GELU": torch.compile(formula, dynamic=True),
+    "JIT GELU": torch.compile(formula, dynamic=True, options=COMPILE_OPTIONS),
     "A copy": torch.clone,
 }
 
