@@ -10,11 +10,16 @@ nightly: .venv/installed
 	$(BIN)/pytest tests/accuracy tests/perf --nightly --halfproof-require=bf16 \
 		--benchmark-json out.json $(ARGS)
 
+# Compiling every installed module takes minutes, so Python caches just those that the tests import.
+test: PIP_FLAGS := --no-compile
+test: export PYTHONDONTWRITEBYTECODE :=
+# The two workers share cores, which a spinning OpenMP thread would hold on to.
+test: export OMP_WAIT_POLICY := passive
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --benchmark-disable
+	$(BIN)/pytest --benchmark-disable -n 2 --dist worksteal
 
 test-ipex: .venv-ipex/installed
 	.venv-ipex/bin/pytest --benchmark-disable --halfproof-backend=native,onednn,ipex \
@@ -33,5 +38,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -33,9 +33,10 @@ def same_random_numbers():
 
 
 @pytest.fixture(autouse=True)
-def no_step_summary(monkeypatch):
-    """The runs that these tests start are not the CI job's own."""
-    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+def inner_runs_stand_alone(monkeypatch):
+    """The runs that these tests start are neither the CI job's own nor xdist's workers."""
+    for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

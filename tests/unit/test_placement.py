@@ -67,11 +67,12 @@ def test_waiting_for_the_build_does_not_spend_a_products_budget(monkeypatch):
     assert len(hp.check_op(GEMM, "fp32", timed=True, threads=2).samples) >= 10
 
 
-def highest_latency(**environment):
+def first_reading(tries, **environment):
     script = (
         "import torch; from halfproof.kernels.build import library_problem; library_problem();"
         "torch.set_num_threads(2);"
-        "print(max(torch.ops.halfproof.core_latency_ns() for _ in range(200)))"
+        f"readings = (torch.ops.halfproof.core_latency_ns() for _ in range({tries}));"
+        "print(next(filter(None, readings), 0))"
     )
     command = [sys.executable, "-c", script]
     return float(subprocess.check_output(command, env=os.environ | environment, timeout=300))
@@ -79,7 +80,8 @@ def highest_latency(**environment):
 
 @pytest.mark.skipif(os.cpu_count() < 2, reason="needs two cores")
 def test_two_threads_complete_the_ring():
-    assert highest_latency() > 0
+    """On a busy machine they may have to wait long for both cores at once."""
+    assert first_reading(20_000, OMP_WAIT_POLICY="active") > 0
 
 
 def test_the_compiler_has_not_dropped_the_arithmetic():
@@ -88,4 +90,4 @@ def test_the_compiler_has_not_dropped_the_arithmetic():
 
 
 def test_threads_that_never_run_together_give_no_reading_and_do_not_hang():
-    assert highest_latency(OMP_THREAD_LIMIT="1") == 0
+    assert first_reading(200, OMP_THREAD_LIMIT="1") == 0

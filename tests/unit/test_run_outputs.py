@@ -20,7 +20,9 @@ def report(pytester, name):
 @pytest.mark.parametrize("signal", ["SIGKILL", "SIGSEGV", "SIGINT"])
 def test_a_killed_run_keeps_its_finished_rows(gate, pytester, signal, capsys):
     gate(HEALTHY, *FILES)
-    die = f"import signal; trial.assert_accuracy(); signal.raise_signal(signal.{signal})"
+    # A background job inherits a shell's order to ignore SIGINT.
+    listen = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    die = f"{listen}; trial.assert_accuracy(); signal.raise_signal(signal.{signal})"
     assert gate(HEALTHY + THEN.format(die), *FILES, own_process=True).ret not in (0, 1)
 
     document = load(pytester.path / "halfproof-report")

@@ -60,11 +60,12 @@ def judge_speed(
     It goes on a while longer if the interval's ends are more than `widest` times apart.
     """
     drawn: list[Pair] = []
+    ratios: list[float] = []
     lower = upper = None
     for pair in pairs:
         drawn.append(pair)
-        ratios = [baseline / candidate for baseline, candidate in drawn]
-        if bounds := bounds_of_median(ratios):
+        ratios.append(pair[0] / pair[1])
+        if len(drawn) in LOOKS and (bounds := bounds_of_median(ratios)):
             lower, upper = bounds
             settled = lower > min_speedup or upper < min_speedup
             if (settled and _narrow_enough(ratios, widest)) or len(drawn) == max(LOOKS):
