@@ -180,6 +180,19 @@ def test_machines_get_a_column_each(report, tmp_path):
     assert [line["run"] for line in table] == ["Bench CPU"] * 3 + ["Other CPU"] * 2
 
 
+@pytest.mark.parametrize("machines", [1, 2])
+def test_runs_of_operators_alone_show_those_and_no_table_of_models(
+    report, tmp_path, capsys, machines
+):
+    for number in range(machines):
+        save(tmp_path / f"runs/{number}.json", [gemm()], machine=MACHINE | {"cpu": f"CPU {number}"})
+    html, md, _ = report(tmp_path / "runs")
+    terminal = capsys.readouterr().out
+    for shown in (html.text, md.text, terminal):
+        assert "May it ship" not in shown
+        assert len(re.findall(r"GEMMs +BF16 +cpu +1 pass", shown)) == machines
+
+
 def test_a_folder_shows_its_latest_run_and_the_trends(report, tmp_path):
     for name, day, ratio in (("a", 3, 1.3), ("b", 1, 1.6), ("c", 2, 1.5)):
         run = {"date": f"2027-01-0{day}T02:00:00+00:00"}

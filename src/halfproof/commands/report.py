@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from halfproof.report import summary
     from halfproof.report.files import append_to_step_summary, write_report
-    from halfproof.report.render import markdown, terminal_lines, terminal_table
+    from halfproof.report.render import markdown, terminal_merged
     from halfproof.report.runs import find_runs
 
     runs = find_runs(args.results)
@@ -37,7 +36,6 @@ def run(args: argparse.Namespace) -> int:
         append_to_step_summary(markdown(runs.columns))
     except OSError as error:
         raise UsageError(f"Cannot write the report: {error}") from None
-    print(terminal_table(summary.merged_overview(runs.columns)), end="\n\n")
-    print(terminal_lines(f"{name}: {summary.status(run)[1]}" for name, run in runs.columns.items()))
+    print(terminal_merged(runs.columns), end="\n\n")
     print(f"Report: {args.output / 'report.html'}")
     return 0

@@ -37,6 +37,16 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
     )
 
 
+def terminal_merged(runs: Mapping[str, Document]) -> str:
+    models = summary.merged_overview(runs)
+    blocks = [terminal_table(models)] if models.rows else []
+    for name, document in runs.items():
+        blocks.append(printable(f"{name}: {summary.status(document)[1]}"))
+        if ops := operators.split(document["results"])[1]:
+            blocks.append(terminal_table(operators.overview(ops)))
+    return "\n\n".join(blocks)
+
+
 def terminal_table(table: Table) -> str:
     return f"{printable(table.title)}\n{_grid(table, 'simple', printable)}"
 
@@ -56,7 +66,8 @@ def markdown(runs: Mapping[str, Document]) -> str:
             _folded("Speed and accuracy tables", tables.details(rows)),
         ]
     else:
-        blocks = ["## halfproof", _section(summary.merged_overview(runs))]
+        models = summary.merged_overview(runs)
+        blocks = ["## halfproof", _section(models) if models.rows else ""]
         for name, document in runs.items():
             blocks += [f"### {_escaped(name)}: {summary.status(document)[1]}", *_outcome(document)]
     return "\n\n".join(filter(None, blocks)) + "\n"
