@@ -40,16 +40,14 @@ def until_steady(samples: Iterable[float], widest: float) -> list[float]:
     drawn: list[float] = []
     for sample in samples:
         drawn.append(sample)
-        if _narrow_enough(drawn, widest):
+        if (bounds := bounds_of_median(drawn)) and _narrow_enough(bounds, len(drawn), widest):
             break
     return drawn
 
 
-def _narrow_enough(values: Sequence[float], widest: float) -> bool:
-    if not (bounds := bounds_of_median(values)):
-        return False
+def _narrow_enough(bounds: tuple[float, float], samples: int, widest: float) -> bool:
     lower, upper = bounds
-    return upper <= lower * widest or len(values) >= _LAST_LOOK_FOR_WIDTH
+    return upper <= lower * widest or samples >= _LAST_LOOK_FOR_WIDTH
 
 
 def judge_speed(
@@ -68,7 +66,7 @@ def judge_speed(
         if len(drawn) in LOOKS and (bounds := bounds_of_median(ratios)):
             lower, upper = bounds
             settled = lower > min_speedup or upper < min_speedup
-            if (settled and _narrow_enough(ratios, widest)) or len(drawn) == max(LOOKS):
+            if (settled and _narrow_enough(bounds, len(drawn), widest)) or len(drawn) == max(LOOKS):
                 break
     speedup = Speedup(median_ratio(drawn), lower, upper, min_speedup)
     return _rule(speedup, min_speedup, len(drawn)), speedup, drawn

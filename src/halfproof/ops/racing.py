@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from halfproof.batch import Batch
-from halfproof.judge.speed import LOOKS, Pair, Speedup, judge_speed
+from halfproof.judge.speed import Pair, Speedup, judge_speed
 from halfproof.measure.runner import Runner
 from halfproof.measure.timing import Stopwatch, interleave, warm_up
 
 Call = Callable[[], object]
 
-ROUNDS = min(LOOKS)  # the fewest pairs that give an interval
 _HEATS = 7
 
 

@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from halfproof.judge.speed import Pair, Speedup, judge_speed
+from halfproof.judge.speed import LOOKS, Pair, Speedup, judge_speed
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.kernels.linear import untuned_way
 from halfproof.measure import machine
@@ -16,7 +16,7 @@ from halfproof.ops.budget import Budget
 from halfproof.ops.check import judge_output, pinned, reason_to_skip_op
 from halfproof.ops.gemm import GemmRun
 from halfproof.ops.peak import bound, peak
-from halfproof.ops.racing import ROUNDS, best_times, race, stopwatch, unjudged
+from halfproof.ops.racing import best_times, race, stopwatch, unjudged
 from halfproof.ops.shapes import Gemm
 from halfproof.ops.ways import WAYS, Multiply, Way, on_threads
 from halfproof.tensors import DTYPES
@@ -100,8 +100,8 @@ def _refusal(op: Gemm, variant: Variant, budget: Budget) -> Ruling | None:
         return Ruling(Cause.NO_HARDWARE, f"this {device.type} only emulates {variant.precision}.")
     ways = len(WAYS[device.type])
     weights = (ways + 2) * op.batch * op.m * op.k * DTYPES[variant.precision].itemsize
-    # Each way is checked, warmed up and timed, and then the best needs its pairs.
-    runs = 3 * ways + 2 * ROUNDS
+    # Each way is checked, warmed up and timed, and then the best needs pairs for an interval.
+    runs = 3 * ways + 2 * min(LOOKS)
     return budget.refusal(op, variant.precision, device, runs=runs, extra_bytes=weights)
 
 
