@@ -4,6 +4,7 @@ import sys
 import time
 from dataclasses import replace
 from itertools import chain, repeat
+from statistics import median
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from clockwork import Clock
 
 import halfproof as hp
 from halfproof.kernels.build import library_problem
+from halfproof.measure.isolation import state_preserved
 from halfproof.measure.machine import is_native
 from halfproof.ops.shapes import Gemm
 
@@ -87,6 +89,19 @@ def test_two_threads_complete_the_ring():
 def test_the_compiler_has_not_dropped_the_arithmetic():
     assert library_problem() is None
     assert 0 < torch.ops.halfproof.core_gflops() < 1000  # no core comes near that
+
+
+def test_the_rate_does_not_depend_on_what_ran_before():
+    """Or a model that gained a slow scalar step would look like a move of the cores."""
+    assert library_problem() is None
+
+    def after_a_rest_over_straight_after():
+        time.sleep(0.003)
+        return torch.ops.halfproof.core_gflops() / torch.ops.halfproof.core_gflops()
+
+    with state_preserved(torch.device("cpu")):
+        torch.set_num_threads(1)
+        assert median(after_a_rest_over_straight_after() for _ in range(101)) > 0.75
 
 
 def test_threads_that_never_run_together_give_no_reading_and_do_not_hang():

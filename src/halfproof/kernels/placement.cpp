@@ -1,4 +1,4 @@
-// Two probes of where the threads' cores are. Each takes about 50 microseconds.
+// Two probes of where the threads' cores are. Together they take about half a millisecond.
 #include <ATen/Parallel.h>
 #include <torch/library.h>
 
@@ -43,21 +43,26 @@ double core_latency_ns() {
 // The slowest thread's rate while all multiply and add in registers. It halves if two share a core.
 double core_gflops() {
   constexpr int64_t kChains = 12, kSteps = 20'000;
+  // Only the last lap counts. Wide vector units sleep during scalar work and are slow to wake, so
+  // the first would read half as fast after a model that ends in such work.
+  constexpr int64_t kLaps = 5;
   std::vector<double> spent(at::get_num_threads());
   at::parallel_for(0, spent.size(), 1, [&](int64_t own, int64_t) {
     volatile float opaque = 0.5f;  // or the compiler would work out the sums, or drop them
     const Floats half = splat(opaque);
     Floats sums[kChains];
-    for (Floats& sum : sums) sum = splat(opaque);
-    const auto start = Clock::now();
-    for (int64_t step = 0; step < kSteps; ++step) {
+    for (int64_t lap = 0; lap < kLaps; ++lap) {
+      const auto start = Clock::now();
+      for (Floats& sum : sums) sum = splat(opaque);
+      for (int64_t step = 0; step < kSteps; ++step) {
 #pragma GCC unroll kChains
-      for (Floats& sum : sums) sum = sum * half + half;
+        for (Floats& sum : sums) sum = sum * half + half;
+      }
+      for (const Floats& sum : sums) {
+        for (int64_t lane = 0; lane < kLanes; ++lane) opaque = sum[lane];
+      }
+      spent[own] = Nanoseconds(Clock::now() - start).count();
     }
-    for (const Floats& sum : sums) {
-      for (int64_t lane = 0; lane < kLanes; ++lane) opaque = sum[lane];
-    }
-    spent[own] = Nanoseconds(Clock::now() - start).count();
   });
   return 2 * kLanes * kChains * kSteps / std::ranges::max(spent);
 }
