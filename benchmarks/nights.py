@@ -20,10 +20,12 @@ from pathlib import Path
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.compare import compare
 from halfproof.report.document import FILE_NAME, Document, Row, is_timed, judged, key_of, load
-from halfproof.report.slowdowns import Bands
 from halfproof.report.tables import name_of
+from halfproof.settings import find_settings
 
 NIGHTS = 10
+ROOT = Path(__file__).parents[1]
+BANDS = find_settings(ROOT).bands
 
 
 def night(folder: Path, marks: str, *options: str) -> Document:
@@ -32,7 +34,7 @@ def night(folder: Path, marks: str, *options: str) -> Document:
         print(f"Running {folder.name}", file=sys.stderr)
         pytest = [sys.executable, "-m", "pytest", "tests/accuracy", "tests/perf", "-m", marks]
         command = [*pytest, f"--halfproof-report={folder}", *options]
-        subprocess.run(command, stdout=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+        subprocess.run(command, stdout=subprocess.DEVNULL, cwd=ROOT)
     return load(results)
 
 
@@ -55,7 +57,7 @@ def bursty_neighbour() -> Iterator[None]:
 
 
 def flags(old: Document, new: Document, *kinds: str) -> list[str]:
-    found = compare(old, new, "", Bands())["flags"]
+    found = compare(old, new, "", BANDS)["flags"]
     return [flag["message"] for flag in found if not kinds or flag["kind"] in kinds]
 
 
@@ -92,6 +94,7 @@ def main(folder: Path, marks: str) -> bool:
         for row in changed_verdicts(quiet[0], bursty)
         if not is_timed(row) or row["verdict"] == Verdict.FAIL
     ]
+    print(f"Noise bands: {BANDS.models:.0%} for models, {BANDS.operators:.0%} for operators")
     print(f"Model races judged in each run: {sum(bool(row['speedup']) for row in races)}")
     outcomes = [
         report("Verdicts that differ between quiet runs", [name_of(row) for row in unsteady]),
