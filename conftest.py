@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from halfproof.choices import PRECISIONS
+
 if TYPE_CHECKING:
     import halfproof as hp
 
@@ -40,8 +42,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """These files download and load their models as they are collected."""
+    # These files download and load their models as they are collected.
     if collection_path.match("test_nightly_*.py") and not config.getoption("nightly"):
+        return True
+    # No unit test has a precision's mark, and importing them all takes ten seconds.
+    if collection_path.match("tests/unit") and config.getoption("markexpr") in PRECISIONS:
         return True
     return None
 

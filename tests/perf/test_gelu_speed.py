@@ -16,8 +16,8 @@ def formula(x):
     return (0.5 * wide * (1 + torch.tanh(0.79788456 * wide * (1 + 0.044715 * wide * wide)))).to(x)
 
 
-# Precompiling the headers would double the time that this one small kernel takes to build.
-COMPILE_OPTIONS = {"cpp_cache_precompile_headers": False}
+# Precompiling the headers, or trying out each instruction set, takes longer than this one kernel.
+COMPILE_OPTIONS = {"cpp_cache_precompile_headers": False, "cpp.vec_isa_ok": True}
 RIVALS = {
     "Plain": hp.gelu,
     "Stock": hp.ACTIVATIONS["gelu-tanh"].function,
