@@ -12,7 +12,7 @@ from halfproof.choices import BACKENDS, PRECISIONS, require_one_of
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit, require_fraction, require_positive
 from halfproof.judge.verdicts import Cause
-from halfproof.report.document import RED, Row
+from halfproof.report.document import RED, Row, is_timed
 from halfproof.report.slowdowns import Bands
 
 _SCOPE = ("case", "precision", "backend", "device")
@@ -32,6 +32,14 @@ class Rule:
             return row[part], row[part].partition(":")[0] if part == "device" else row[part]
 
         return all(wanted in names(part) for part, wanted in self.scope.items() if part in parts)
+
+    def limits(self, name: str, row: Row) -> bool:
+        """Whether the row's check takes this entry's `max-drop` or `min-speedup`."""
+        if name == "max-drop":  # operators and `Outputs` have tolerances of their own
+            takes_it = row["kind"] == "accuracy" and "relative_error" not in row["metrics"]
+        else:
+            takes_it = is_timed(row) and (row["kind"] != "op" or "case" in self.scope)
+        return takes_it and self.covers(row)
 
     def waives(self, row: Row) -> bool:
         return self.covers(row) and row["cause"] == self.values["cause"]
@@ -67,12 +75,17 @@ class Settings:
     def unused(self, rows: Sequence[Row]) -> Iterator[str]:
         """Rules that matched nothing, though their precision, backend and device did run."""
 
-        def had_its_chance(rule: Rule) -> bool:
-            return any(rule.covers(row, _SCOPE[1:]) for row in rows)
+        def had_its_chance(rule: Rule, among: Sequence[Row] = rows) -> bool:
+            return any(rule.covers(row, _SCOPE[1:]) for row in among)
 
         for rule in filter(had_its_chance, self.limits):
             if not any(map(rule.covers, rows)):
                 yield f"In pyproject.toml, {rule} matches no test in this run."
+                continue
+            for name in rule.values:
+                checks = [row for row in rows if is_timed(row) == (name == "min-speedup")]
+                if had_its_chance(rule, checks) and not any(rule.limits(name, r) for r in checks):
+                    yield f"In pyproject.toml, no test in this run takes the {name} of {rule}."
         for rule in filter(had_its_chance, self.known_failures):
             if not any(map(rule.waives, rows)):
                 yield (
@@ -88,18 +101,28 @@ def find_settings(*folders: Path) -> Settings:
         if (path := next(filter(Path.is_file, candidates), None)) is None:
             continue
         try:
-            tools = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {})
-            if not isinstance(tools, dict):
+            project = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            if not isinstance(tools := project.get("tool", {}), dict):
                 raise UsageError("tool must be a table.")
+            if misspelt := next(_misspelt_tables(project), None):
+                raise UsageError(f"[{misspelt}] looks like a misspelt [tool.halfproof].")
             if "halfproof" in tools:
                 return _settings(tools["halfproof"])
-            names = {name.lower(): name for name in tools}
-            if misspelt := difflib.get_close_matches("halfproof", names, cutoff=0.85):
-                name = names[misspelt[0]]
-                raise UsageError(f"[tool.{name}] looks like a misspelt [tool.halfproof].")
         except (OSError, ValueError) as error:
             raise UsageError(f"{path}: {error}") from None
     return Settings()
+
+
+def _misspelt_tables(project: Mapping[str, Any]) -> Iterator[str]:
+    def resembles(name: str, meant: str) -> bool:
+        return bool(difflib.get_close_matches(name.lower(), [meant], cutoff=0.85))
+
+    for outer, table in project.items():
+        if resembles(outer, "halfproof"):
+            yield outer
+        elif resembles(outer, "tool") and isinstance(table, dict):
+            close = (f"{outer}.{inner}" for inner in table if resembles(inner, "halfproof"))
+            yield from (name for name in close if name != "tool.halfproof")
 
 
 def _settings(table: Any) -> Settings:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from documents import gemm, scored, timed
 from gates import ACCURACY, HEALTHY, causes, results
 
 from halfproof.cli import main
@@ -18,6 +19,9 @@ WAIVER = KNOWN + 'case = "autocast_disabled"\ncause = "{}"\nreason = "The port i
         ("[tool.halfproof]\nlimit = []", "unknown key, limit. Did you mean limits?"),
         ("[tool.halfprof]\nlimits = []", "misspelt"),
         ("[tool.HalfProof]\nlimits = []", "[tool.HalfProof] looks like a misspelt"),
+        ("[tool.halfproof]\n[tool.halfprof]", "[tool.halfprof] looks like a misspelt"),
+        ("[[tools.halfproof.limits]]", "[tools.halfproof] looks like a misspelt"),
+        ("[[halfproof.limits]]", "[halfproof] looks like a misspelt"),
         ("tool = 3", "tool must be a table"),
         (LIMIT + "max_drop = 0.1", "entry 1 of limits has an unknown key, max_drop. Did you mean"),
         (LIMIT + 'case = "ner"', "sets neither"),
@@ -92,6 +96,29 @@ def test_rules_that_match_nothing_are_reported(gate, pytester):
     pytester.makepyprojecttoml(WAIVER.format("accuracy") + elsewhere + stale_limit)
     gate(HEALTHY).stdout.fnmatch_lines(["*entry 1 of limits*no test*", "*no accuracy failure*"])
     assert len(results(pytester)["notes"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("entry", "rows", "noted"),
+    [
+        ('case = "ner"\nmin-speedup = 2', [scored(), timed(case="other")], True),
+        ('case = "ner"\nmin-speedup = 2', [scored(), timed()], False),
+        ('case = "ner"\nmin-speedup = 2', [scored()], False),  # nothing was timed
+        ('case = "ner"\nmin-speedup = 2', [gemm()], False),
+        ("min-speedup = 2", [gemm()], True),
+        ('case = "ner"\nmax-drop = 0.1', [timed(), scored(case="other")], True),
+        ("max-drop = 0.1", [scored(metrics={"relative_error": {}})], True),
+        ("max-drop = 0.1", [scored(), timed()], False),
+    ],
+)
+def test_a_limit_that_its_tests_cannot_use_is_reported(tmp_path, entry, rows, noted):
+    (tmp_path / "pyproject.toml").write_text(LIMIT + entry)
+    assert len(list(find_settings(tmp_path).unused([{"mode": None} | r for r in rows]))) == noted
+
+
+def test_other_tables_may_name_halfproof(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[dependency-groups]\nhalfproof = ["halfproof"]')
+    assert find_settings(tmp_path).limits == ()
 
 
 def test_the_command_follows_the_settings(pytester, capsys):
