@@ -225,6 +225,41 @@ def test_a_night_that_never_started_shows_until_the_next(report, tmp_path, day, 
     assert ("The run is incomplete" in report(tmp_path / "runs")[0].text) == shown
 
 
+@pytest.mark.parametrize(
+    ("rows", "more", "shown"),
+    [
+        ([], {"machine": {}, "complete": False}, True),
+        ([], {"complete": False}, True),
+        ([scored()], {"problems": ["fp16 is required, but no test judged it."]}, True),
+        ([scored(), failing(scored(case="other"), "nonfinite")], {}, True),
+        ([failing(scored(), "nonfinite")], {}, False),  # the later job judged it again
+        ([scored(), scored(case="other")], {}, False),
+    ],
+)
+@pytest.mark.parametrize("day", [1, 2])
+def test_a_later_job_hides_none_of_that_nights_failures(report, tmp_path, rows, more, shown, day):
+    save(tmp_path / "runs/a.json", rows, run={"date": f"2027-01-0{day}T02:00:00+00:00"}, **more)
+    save(tmp_path / "runs/b.json", [scored()], run={"date": "2027-01-02T03:00:00+00:00"})
+    headline = re.search("gate fails|is incomplete", report(tmp_path / "runs")[1].text)
+    assert bool(headline) == (shown and day == 2)
+
+
+def test_other_programs_files_in_a_folder_are_passed_over(report, tmp_path):
+    save(tmp_path / "runs/results.json", [scored()])
+    (tmp_path / "runs/trainer_state.json").write_text('{"loss": NaN}')
+    (tmp_path / "runs/._results.json").write_bytes(b"\0\5\26\7Mac OS X")
+    (tmp_path / "runs/.vscode").mkdir()
+    (tmp_path / "runs/.vscode/settings.json").write_text("// a comment\n{}")
+    assert len(report(tmp_path / "runs")[2]) == 1
+
+
+def test_a_superseded_runs_report_is_not_overwritten(tmp_path, capsys):
+    save(tmp_path / "a/results.json", [failing(scored(), "nonfinite")], run={"date": "2027-01-01"})
+    save(tmp_path / "b/results.json", [scored()], run={"date": "2027-01-02"})
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "a")]) == 2
+    assert "holds another run's report" in capsys.readouterr().err
+
+
 def test_another_runs_report_is_not_overwritten(tmp_path, capsys):
     save(tmp_path / "live/results.json", [failing(scored(), "nonfinite")])
     passing = save(tmp_path / "other.json", [scored()])

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from halfproof.errors import UsageError
 from halfproof.report.compare import compare, in_words
 from halfproof.report.document import load, to_json
 from halfproof.settings import find_settings
@@ -19,6 +20,9 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.report.render import terminal_lines
 
     bands = find_settings(Path.cwd()).bands
-    comparison = compare(load(args.old), load(args.new), str(args.old), bands)
+    old, new = load(args.old), load(args.new)
+    if old == new and new["run"]["date"]:
+        raise UsageError(f"{args.old} and {args.new} hold the same run. Did the new one start?")
+    comparison = compare(old, new, str(args.old), bands)
     print(to_json(comparison).rstrip() if args.json else terminal_lines(in_words(comparison)))
     return 1 if comparison["flags"] else 0

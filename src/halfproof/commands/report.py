@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from halfproof.errors import UsageError
-from halfproof.report.document import FILE_NAME
+from halfproof.report.document import FILE_NAME, load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +28,8 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.report.runs import find_runs
 
     runs = find_runs(args.results)
-    owner = (args.output / FILE_NAME).resolve()
-    if owner.exists() and not any(owner.is_relative_to(path.resolve()) for path in args.results):
+    owner = args.output / FILE_NAME
+    if owner.exists() and load(owner) not in runs.columns.values():
         raise UsageError(f"{args.output} holds another run's report. Give -o a different folder.")
     try:
         write_report(args.output, runs)

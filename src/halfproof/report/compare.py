@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import KEY, RED, Document, Row, hardware, is_timed, key_of
+from halfproof.report.document import KEY, RED, Document, Row, began, hardware, is_timed, key_of
 from halfproof.report.slowdowns import Bands, slowdowns
 from halfproof.report.tables import capped, counted, explained, grouped, interval, name_of
 
@@ -25,6 +25,8 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
     if not new["complete"]:
         flags.append(("incomplete", "The new run stopped before its last test."))
     notes = [] if old["complete"] else ["The baseline is incomplete, so it vouches for less."]
+    if (then := began(old)) and (now := began(new)) and now < then:
+        notes.append("The new run is older than its baseline.")
     doubts: list[str] = []
     for key, row in after.items():
         flags += _new_failure(before.get(key), row, same_hardware)
@@ -47,10 +49,13 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
         notes.append(f"The noise band for speed is {widths}.")
     else:
         notes.append(f"Speed is not judged across different hardware: {'; '.join(other_hardware)}.")
-    if unmatched := len(after.keys() - before.keys()):
-        notes.append(
-            f"The baseline lacks {counted(unmatched, 'row')} of the new run's {len(after)}."
-        )
+    vouched, judged_now = (
+        {key for key, row in rows.items() if row["verdict"] != Verdict.SKIPPED}
+        for rows in (before, after)
+    )
+    if unmatched := judged_now - vouched:
+        share = f"{counted(len(unmatched), 'row')} of the {len(judged_now)}"
+        notes.append(f"The baseline has no verdict on {share} that the new run judged.")
     return {
         "baseline": baseline,
         "flags": [{"kind": kind, "message": message} for kind, message in flags],

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from halfproof.errors import UsageError
 from halfproof.judge.verdicts import Verdict
@@ -27,7 +27,7 @@ Document = dict[str, Any]
 
 
 class OtherJsonError(UsageError):
-    """The file is valid JSON, and makes no claim to hold results."""
+    """The file is JSON, and makes no claim to hold results."""
 
 
 def new_document(
@@ -58,6 +58,14 @@ def describe_run() -> dict[str, str | None]:
         command = ["git", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
         commit = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
     return {"date": datetime.now(UTC).isoformat(timespec="seconds"), "commit": commit}
+
+
+def began(document: Document) -> datetime | None:
+    try:
+        date = datetime.fromisoformat(document["run"]["date"] or "")
+    except ValueError:
+        return None
+    return date.replace(tzinfo=date.tzinfo or UTC)
 
 
 def key_of(row: Row, parts: Sequence[str] = KEY) -> str:
@@ -97,9 +105,12 @@ def load(path: Path) -> Document:
     from fastjsonschema import JsonSchemaValueException
 
     path = results_file(path)
-    document = _parsed(path)
+    not_json: list[str] = []  # NaN and Infinity, which other programs' files may well hold
+    document = _parsed(path, not_json.append)
     if not isinstance(document, dict) or not {"schema", "results"} <= document.keys():
         raise OtherJsonError(f"{path} does not hold halfproof's results. Give a {FILE_NAME}.")
+    if not_json:
+        raise UsageError(f"{path} is corrupt: JSON has no {not_json[0]}.")
     if isinstance(version := document["schema"], int) and version > SCHEMA:
         raise UsageError(
             f"{path} has schema {version}, which is newer than this release's {SCHEMA}. "
@@ -111,15 +122,12 @@ def load(path: Path) -> Document:
         raise UsageError(f"{path} is corrupt: {error.message.removeprefix('data.')}.") from None
 
 
-def _parsed(path: Path) -> Any:
-    def refuse(constant: str) -> NoReturn:
-        raise ValueError(f"JSON has no {constant}")
-
+def _parsed(path: Path, on_constant: Callable[[str], None]) -> Any:
     try:
         with path.open("rb") as file:
             if path.stat().st_size > MAX_BYTES:
                 raise OSError(0, f"it is over the limit of {MAX_BYTES >> 20} MB")
-            return json.load(file, parse_constant=refuse)
+            return json.load(file, parse_constant=on_constant)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

@@ -4,18 +4,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
 from halfproof.errors import UsageError
 from halfproof.report.document import (
     FILE_NAME,
+    RED,
     Document,
     OtherJsonError,
+    began,
     hardware,
     judged,
     key_of,
     load,
 )
+
+_ONE_NIGHT = timedelta(hours=12)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def find_runs(paths: Sequence[Path]) -> Runs:
     dated = sorted(found, key=lambda run: run.document["run"]["date"] or "")
     for run in dated:
         never_started = not (run.document["results"] or run.document["machine"]["cpu"])
-        if run.named or run is dated[-1] or not never_started:
+        if run.named or run is dated[-1] or _same_night(run, dated[-1]) or not never_started:
             machines[repr(hardware(run.document["machine"]))].append(run)
 
     columns, histories = {}, {}
@@ -58,6 +63,8 @@ def _runs_at(path: Path) -> Iterator[_Found]:
         return
     runs = []
     for file in sorted(path.rglob("*.json")):
+        if any(part.startswith(".") for part in file.relative_to(path).parts):
+            continue  # such as .venv, or the ._results.json that macOS adds to a copy
         with suppress(*[OtherJsonError] * (file.name != FILE_NAME)):  # such as out.json
             runs.append(_Found(file, load(file), named=file == path / FILE_NAME))
     if not runs:
@@ -70,10 +77,23 @@ def _current(runs: Sequence[_Found]) -> list[_Found]:
     current, later = list[_Found](), set[str]()
     for run in reversed(runs):
         keys = set(map(key_of, judged(run.document["results"])))
-        if run.named or not current or (keys and not keys & later):
+        unanswered = _same_night(run, runs[-1]) and _still_fails(run.document, later)
+        if run.named or not current or (keys and not keys & later) or unanswered:
             current.append(run)
         later |= keys
     return current[::-1]
+
+
+def _same_night(earlier: _Found, latest: _Found) -> bool:
+    """Runs without a date may be."""
+    then, now = began(earlier.document), began(latest.document)
+    return not (then and now) or now - then <= _ONE_NIGHT
+
+
+def _still_fails(document: Document, judged_since: set[str]) -> bool:
+    red = {key_of(r) for r in document["results"] if r["verdict"] in RED and not r["waiver"]}
+    flags = document["comparison"] and document["comparison"]["flags"]
+    return bool(red - judged_since or document["problems"] or flags or not document["complete"])
 
 
 def _machine_name(document: Document) -> str:
