@@ -13,9 +13,9 @@ from halfproof.choices import BACKENDS, DEVICES, PRECISIONS
 from halfproof.commands.arguments import limit, names_from, scoped_speedup
 from halfproof.report.document import new_document
 from halfproof.testing.benchmarks import install_replay_timer
-from halfproof.testing.outputs import DEFAULT_FOLDER, Outputs
+from halfproof.testing.outputs import DEFAULT_FOLDER, IF_KILLED, Outputs
 from halfproof.testing.requirements import REQUIRABLE
-from halfproof.testing.rows import RUN_PLUGIN, attach
+from halfproof.testing.rows import RUN_PLUGIN, attach, has_trials
 from halfproof.testing.run import Run
 
 if TYPE_CHECKING:
@@ -112,6 +112,17 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if item.get_closest_marker("halfproof") and item.config.pluginmanager.has_plugin("benchmark"):
         install_replay_timer(item)
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist hands out the tests
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """xdist's controller learns of a trial only from its report, which a crash may never send."""
+    config = session.config
+    if getattr(config, "workerinput", {}).get("workerid") == "gw0" and has_trials(session):
+        outputs = Outputs(config.option, config.invocation_params.dir)
+        if not outputs.expected:
+            with suppress(OSError):  # the controller reports it
+                outputs.open(new_document({}, [], complete=False, notes=[IF_KILLED]))
 
 
 @pytest.hookimpl(wrapper=True)

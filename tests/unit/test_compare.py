@@ -205,3 +205,32 @@ def test_a_corrupt_baseline_stops_the_run_before_any_work(gate, pytester):
     run = gate(HEALTHY, "--halfproof-baseline=old.json")
     assert (run.ret, results(pytester)["results"]) == (2, [])
     run.stderr.fnmatch_lines(["*old.json is corrupt*"])
+
+
+def test_an_empty_baseline_option_is_a_missing_baseline(gate, pytester):
+    gate(HEALTHY, "--halfproof-baseline=")
+    assert "The baseline is missing" in results(pytester)["notes"][0]
+
+
+def test_rows_that_the_baseline_skipped_are_noted(compare):
+    found = compare([scored(), failing(timed(), "not-timed", "skipped")], [scored(), timed(1)])
+    assert (
+        "The baseline has no verdict on 1 row of the 2 that the new run judged." in found["notes"]
+    )
+
+
+def test_a_run_is_not_compared_with_a_copy_of_itself(tmp_path, capsys):
+    run = {"date": "2027-01-02T02:00:00+00:00"}
+    old, new = (save(tmp_path / name, [scored()], run=run) for name in ("old.json", "new.json"))
+    assert main(["compare", old, new]) == 2
+    assert "hold the same run" in capsys.readouterr().err
+
+
+def test_runs_given_the_wrong_way_round_are_noted(tmp_path, capsys):
+    first, second = (
+        save(tmp_path / f"{day}.json", [scored()], run={"date": f"2027-01-0{day}"})
+        for day in (1, 2)
+    )
+    for files, noted in (((first, second), False), ((second, first), True)):
+        main(["compare", *files])
+        assert ("is older than its baseline" in capsys.readouterr().out) == noted

@@ -75,6 +75,16 @@ def test_limits_can_be_replaced_from_the_command_line(gate, pytester):
     assert causes(pytester) == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("scope", "cause"), [("bf16, native", "slow"), ("bf16,natve", None), ("bf16,fp16", None)]
+)
+def test_a_speed_limits_scope_applies_or_is_noted(gate, pytester, scope, cause):
+    gate(SPEED.format("clock.case(0.03, 0.015)"), f"--halfproof-min-speedup={scope}=3")
+    assert causes(pytester) == [cause]
+    notes = [f"--halfproof-min-speedup={scope}=3 matches no model's speed test in this run."]
+    assert results(pytester)["notes"] == ([] if cause else notes)
+
+
 def test_an_untimed_run_is_skipped_and_leaves_no_old_timings(gate, pytester):
     gate(HEALTHY, "--benchmark-json=out.json")
     run = gate(HEALTHY, "--benchmark-json=out.json", "--benchmark-disable")

@@ -67,7 +67,8 @@ def test_other_tests_and_listings_leave_the_report_alone(gate, pytester):
     before = results(pytester)
     gate(HEALTHY, "--collect-only", "--halfproof-require=bf16")
     pytester.makepyfile(test_other="def test_other(): pass")
-    pytester.runpytest_inprocess("test_other.py").assert_outcomes(passed=1)
+    for marks in ("", "not halfproof", "not cuda", "not (bf16 or fp16)"):
+        pytester.runpytest_inprocess("test_other.py", "-m", marks).assert_outcomes(passed=1)
     assert results(pytester) == before
 
 
@@ -79,6 +80,12 @@ def test_an_unwritable_path_stops_the_run_before_any_work(gate, pytester, monkey
     run = gate(THEN.format("open('ran', 'w')"), *[f"{option}=taken.txt/file"] * bool(option))
     assert (run.ret, (pytester.path / "ran").exists()) == (2, False)
     assert "cannot write its results" in run.stdout.str() + run.stderr.str()
+
+
+def test_the_report_names_the_path_that_stopped_the_run(gate, pytester):
+    pytester.makefile(".txt", taken="")
+    gate(HEALTHY, "--benchmark-json=taken.txt/out.json")
+    assert "taken.txt" in results(pytester)["problems"][0]
 
 
 def test_one_unwritable_path_leaves_no_other_file_stale(gate, pytester):
@@ -105,11 +112,6 @@ def test_the_status_and_the_headline_agree(gate, pytester, more, problem):
     assert results(pytester)["problems"][0].endswith(problem)
 
 
-def test_a_trial_that_asserts_nothing_is_noted(gate, pytester):
-    gate(THEN.format("pass"))
-    assert results(pytester)["notes"][0].endswith("asserted nothing through its trial.")
-
-
 def test_the_step_summary_and_junit_carry_the_figures(gate, pytester, monkeypatch):
     summary = pytester.makefile(".md", summary="An earlier step.")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
@@ -133,7 +135,36 @@ def test_under_xdist_rows_reach_one_report_and_speed_is_not_timed(gate, pytester
 def test_a_crashed_worker_fails_the_report(gate, pytester):
     gate(HEALTHY + THEN.format("import os; os._exit(9)"), "-n", "2", own_process=True)
     assert "test_last" in results(pytester)["problems"][0]
-    assert "The gate passes" not in report(pytester, "report.md")
+    assert "The run is incomplete" in report(pytester, "report.md")
+
+
+def test_a_worker_that_crashes_before_its_first_trial_leaves_no_old_report(gate, pytester):
+    source = THEN.format("trial.assert_accuracy()")
+    gate(source)
+    crash = "\n@pytest.fixture(autouse=True)\ndef weights(): import os; os._exit(9)"
+    only = "-m", "", "-k", "bf16", "--max-worker-restart=0"
+    gate(source + crash, "-n", "1", *only, own_process=True)
+    assert (results(pytester)["complete"], causes(pytester)) == (False, [])
+
+
+def test_junit_fails_when_the_gate_does_though_every_test_passed(gate, pytester):
+    def failures(*arguments):
+        gate(HEALTHY, "--junitxml=junit.xml", *arguments)
+        suite = ElementTree.parse(pytester.path / "junit.xml").find("testsuite")
+        found = [failure.text for failure in suite.iter("failure")]
+        assert suite.get("failures") == str(len(found))
+        return found
+
+    assert failures("--halfproof-report=last") == []
+    assert failures("--halfproof-require=fp16") == ["fp16 is required, but no test judged it."]
+    assert "no speed row any more" in failures("--halfproof-baseline=last", "-k", "accuracy")[0]
+
+
+def test_a_variable_in_the_junit_path_is_expanded_as_pytest_does(gate, pytester, monkeypatch):
+    monkeypatch.setenv("KEPT", "kept")
+    gate(THEN.format("assert open('kept/junit.xml').read() == ''"), "--junitxml=$KEPT/junit.xml")
+    assert results(pytester)["problems"] == []
+    assert not (pytester.path / "$KEPT").exists()
 
 
 def test_a_diagnosis_can_join_the_report(gate, pytester):

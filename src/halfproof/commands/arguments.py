@@ -42,4 +42,4 @@ def positive(text: str) -> float:
 def scoped_speedup(text: str) -> tuple[list[str], float]:
     """Reads "1.5" or "bf16,onednn=1.5" as the names that a trial must have, and the ratio."""
     scope, _, ratio = text.rpartition("=")
-    return scope.split(",") if scope else [], positive(ratio)
+    return [name.strip() for name in scope.split(",")] if scope else [], positive(ratio)

@@ -1,6 +1,7 @@
 """The files that a pytest run writes, so that none is ever left over from an earlier run."""
 
 import json
+import os
 import re
 from argparse import Namespace
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from halfproof.choices import DEVICES, PRECISIONS
 from halfproof.report.document import FILE_NAME, Document, results_file, to_json, write_whole
 
 DEFAULT_FOLDER = "halfproof-report"
+IF_KILLED = "If the run was killed, `halfproof report results.json` shows the rows it finished."
 
 
 class Outputs:
@@ -31,7 +33,8 @@ class Outputs:
             return False
         if options.halfproof_report or options.halfproof_require or options.halfproof_baseline:
             return True
-        marks = set(re.findall(r"\w+", options.markexpr)) & {"halfproof", *PRECISIONS, *DEVICES}
+        wanted = re.sub(r"\bnot\b\s*(\w+|\([^)]*\))", "", options.markexpr)
+        marks = set(re.findall(r"\w+", wanted)) & {"halfproof", *PRECISIONS, *DEVICES}
         return self.has_old_results and bool(marks or self._path("benchmark_json"))
 
     def open(self, unfinished: Document) -> None:
@@ -75,4 +78,6 @@ class Outputs:
 
     def _path(self, option: str) -> Path | None:
         given = getattr(self._options, option, None)  # its plugin may be switched off
+        if given and option == "xmlpath":
+            given = os.path.expandvars(given)  # as pytest does, for this option alone
         return self._working_folder / Path(given).expanduser() if given else None

@@ -28,9 +28,9 @@ class Requirements:
             what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
             self._gaps.append((marks, what))
 
-    def miss(self, what: str) -> None:
+    def miss(self, what: str, marks: Collection[str] = REQUIRABLE) -> None:
         """Tests that were never collected may have had any precision and device."""
-        self._gaps.append((self._names, what))
+        self._gaps.append((marks, what))
 
     def unmet(self, rows: Sequence[Row]) -> Iterator[str]:
         proven = {
@@ -40,10 +40,13 @@ class Requirements:
         }
         for name in self._names:
             if gaps := [what for marks, what in self._gaps if name in marks]:
-                more = f", and {len(gaps) - 1} more" if len(gaps) > 1 else ""
-                yield f"{name} is required, but {gaps[0]}{more}."
+                yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."
             elif name not in proven:
                 yield f"{name} is required, but no test judged it."
+
+
+def and_more(listed: Sequence[str]) -> str:
+    return f", and {len(listed) - 1} more" if len(listed) > 1 else ""
 
 
 def _leaves_a_gap(row: Row) -> bool:

@@ -21,6 +21,10 @@ def settings_of(config: pytest.Config) -> Settings:
     return config.stash[_SETTINGS]
 
 
+def has_trials(session: pytest.Session) -> bool:
+    return any(item.get_closest_marker("halfproof") for item in session.items)
+
+
 def record(item: pytest.Item, row: Row) -> None:
     item.stash.setdefault(_ROWS, []).append(row)
     item.user_properties += [

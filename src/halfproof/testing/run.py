@@ -1,28 +1,21 @@
 """Collects a pytest run's rows, and writes and prints its report."""
 
-import os
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
 from halfproof.errors import UsageError
-from halfproof.judge.verdicts import Verdict
 from halfproof.report.compare import compare
-from halfproof.report.document import (
-    RED,
-    Document,
-    Row,
-    describe_run,
-    judged,
-    load,
-    new_document,
-)
-from halfproof.testing.outputs import Outputs
-from halfproof.testing.requirements import BASELINE, Requirements, holds_trials
-from halfproof.testing.rows import attached, settings_of
+from halfproof.report.document import Document, Row, describe_run, judged, load, new_document
+from halfproof.testing import junit
+from halfproof.testing.ledger import Ledger
+from halfproof.testing.outputs import IF_KILLED, Outputs
+from halfproof.testing.requirements import BASELINE, holds_trials
+from halfproof.testing.rows import attached, has_trials, settings_of
+from halfproof.testing.scopes import narrowing, unused_speed_limits
 
 _GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-_IF_KILLED = "If the run was killed, `halfproof report results.json` shows the rows it finished."
 _WORKER_CRASH = "???"  # xdist's name for the phase
 
 
@@ -32,15 +25,13 @@ class Run:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._outputs = Outputs(config.option, config.invocation_params.dir)
-        self._requirements = Requirements(config.option.halfproof_require)
+        self._ledger = Ledger(config.option)
         self._started: dict[str, str | None] | None = None
         self._machine: dict[str, Any] = {}
         self._baseline: Document | None = None
-        self._rows: list[Row] = []
         self._early_rows: list[Row] = []  # of the test that is running
-        self._running: list[str] = []
-        self._problems: list[str] = []
-        self._notes: list[str] = []
+        self._finished_tests = 0
+        self._notes = list(narrowing(config.option))
         self._final: Document | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -50,25 +41,24 @@ class Run:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._problems.append(f"{report.nodeid} could not be collected.")
+            self._ledger.problems.append(f"{report.nodeid} could not be collected.")
             if self._outputs.has_old_results:  # the file may well have held their tests
                 self._begin()
         elif report.skipped and holds_trials(self._config.rootpath / report.fspath):
             skipped = f"all of {report.nodeid} was skipped"
-            self._requirements.miss(skipped)
+            self._ledger.requirements.miss(skipped)
             self._notes.append(f"Some trials were never collected: {skipped}.")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        if any(item.get_closest_marker("halfproof") for item in session.items):
+        if has_trials(session):
             self._begin()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if str(report.when) == _WORKER_CRASH:
-            self._problems.append(f"{report.nodeid} crashed its worker.")
-            self._running = [test for test in self._running if test != report.nodeid]
+            self._ledger.crashed(report.nodeid)
             return
         if (found := attached(report)) is None:
-            self._problems += [f"{report.nodeid} failed."] * report.failed
+            self._ledger.problems += [f"{report.nodeid} failed."] * report.failed
             return
         self._begin()
         if not self._machine:
@@ -77,15 +67,13 @@ class Run:
             self._machine = describe_machine()
 
         marks, rows = found
-        self._rows += rows
         self._early_rows.clear()
-        self._requirements.observe(report, marks, rows)
-        self._reconcile(report, rows)
-        self._running = [test for test in self._running if test != report.nodeid]
-        if report.when == "setup" and report.passed:
-            self._running.append(report.nodeid)
+        self._ledger.enter(report, marks, rows)
         if report.when != "teardown" or not report.passed or rows:
             self._outputs.save_rows(self._document(complete=False))
+
+    def pytest_runtest_logfinish(self) -> None:
+        self._finished_tests += 1
 
     def save_early(self, row: Row) -> None:
         """The rest of the row's test may yet crash the process."""
@@ -93,25 +81,30 @@ class Run:
             self._early_rows.append(row)
             self._outputs.save_rows(self._document(complete=False))
 
+    @pytest.hookimpl(tryfirst=True)  # before JUnit XML is written
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         if self._started is None:
             return
-        settings = settings_of(self._config)
-        ran_to_the_end = exitstatus in (*_GREEN, pytest.ExitCode.TESTS_FAILED)
-        complete = ran_to_the_end and not (
-            session.shouldfail or session.shouldstop or self._running
+        settings, ledger = settings_of(self._config), self._ledger
+        complete = (
+            exitstatus in (*_GREEN, pytest.ExitCode.TESTS_FAILED)
+            and not (session.shouldfail or session.shouldstop)
+            and self._finished_tests >= session.testscollected
         )
-        self._problems += self._requirements.unmet(self._rows)
+        ledger.problems += ledger.requirements.unmet(ledger.rows)
         if complete:
-            self._notes += settings.unused(self._rows)
+            self._notes += settings.unused(ledger.rows)
+            self._notes += unused_speed_limits(self._config.option, ledger.rows)
         self._final = final = self._document(complete=complete)
         if self._baseline and complete:
             name = str(self._config.option.halfproof_baseline)
             rows_alone: Document = final | {"problems": []}  # the report lists those already
             final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
-        flagged = final["comparison"] and final["comparison"]["flags"]
-        if exitstatus in _GREEN and (self._problems or flagged or not complete):
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if objections := _objections(final):
+            if exitstatus in _GREEN:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            if not session.testsfailed:
+                junit.add_failure(self._config, objections)
         self._outputs.close(final)
 
     @pytest.hookimpl(trylast=True)
@@ -123,18 +116,6 @@ class Run:
             terminalreporter.line(terminal(self._final))
             terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
 
-    def _reconcile(self, report: pytest.TestReport, rows: list[Row]) -> None:
-        """pytest's outcome and the report must never disagree."""
-        verdicts = {row["verdict"] for row in rows if not row["waiver"]}
-        if report.failed and verdicts.isdisjoint(RED):
-            self._problems.append(f"{report.nodeid} failed without a verdict.")
-        elif Verdict.FAIL in verdicts and not report.failed:
-            self._problems.append(
-                f"{report.nodeid} hides a failure. To accept it, list it under known-failures."
-            )
-        elif report.when == "call" and report.passed and not rows:
-            self._notes.append(f"{report.nodeid} asserted nothing through its trial.")
-
     def _begin(self) -> None:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
         if self._started or self._config.option.collectonly:
@@ -145,16 +126,20 @@ class Run:
             self._read_baseline()
         except UsageError as error:
             refusals.append(str(error))
-        try:
-            notes = [] if refusals else [_IF_KILLED]
+
+        def open_outputs() -> None:
+            notes = [] if refusals else [IF_KILLED]
             self._outputs.open(
                 new_document({}, [], complete=False, problems=refusals, notes=notes, run=started)
             )
+
+        try:
+            open_outputs()
         except OSError as error:
             refusals.append(f"cannot write its results: {error}")
-            for plugin in self._config.pluginmanager.get_plugins():
-                if type(plugin).__name__ == "LogXML":  # or it would crash on the way out
-                    vars(plugin)["logfile"] = os.devnull
+            junit.write_nothing(self._config)  # or it would crash on the way out
+            with suppress(OSError):  # the files that can be written then give the reason
+                open_outputs()
         if refusals:
             pytest.exit(f"halfproof: {' '.join(refusals)}", returncode=2)
         self._started = started
@@ -173,14 +158,23 @@ class Run:
             )
         if path:
             self._notes.append(missing)
+        elif self._config.option.halfproof_baseline == "":  # as from a variable that is not set
+            self._notes.append("The baseline is missing: --halfproof-baseline is empty.")
 
     def _document(self, *, complete: bool) -> Document:
-        unfinished = [f"{test} did not finish." for test in self._running]
+        unfinished = [f"{test} did not finish." for test in self._ledger.running]
         return new_document(
             self._machine,
-            self._rows + self._early_rows,
+            self._ledger.rows + self._early_rows,
             complete=complete,
-            problems=self._problems + unfinished,
-            notes=self._notes,
+            problems=self._ledger.problems + unfinished,
+            notes=[*self._notes, *self._ledger.notes()],
             run=self._started,
         )
+
+
+def _objections(document: Document) -> list[str]:
+    """What fails a run whatever its tests' outcomes."""
+    flags = document["comparison"]["flags"] if document["comparison"] else []
+    stopped = [] if document["complete"] else ["The run stopped before its last test."]
+    return [*stopped, *document["problems"], *(flag["message"] for flag in flags)]

@@ -21,6 +21,7 @@ from halfproof.ops.result import OpResult
 from halfproof.results import AccuracyResult, SpeedResult
 from halfproof.testing.benchmarks import publish
 from halfproof.testing.rows import record, settings_of
+from halfproof.testing.scopes import speed_limit
 from halfproof.variant import Variant
 
 
@@ -57,10 +58,8 @@ class Trial:
         budget: float = DEFAULT_BUDGET,
     ) -> SpeedResult:
         __tracebackhide__ = True
-        min_speedup = self._setting("min-speedup") or min_speedup
-        for scope, override in self._item.config.getoption("halfproof_min_speedup"):
-            if set(scope) <= {self.case.name, self.precision, self.backend, self.device}:
-                min_speedup = override
+        override = speed_limit(self._item.config.option, self._variant.names(self.case.name))
+        min_speedup = override or self._setting("min-speedup") or min_speedup
         timed = benchmark.enabled
         result = run_speed(self.case, self._with(plan), min_speedup, budget, timed=timed)
         result = with_reproduction(result, self.case, min_speedup=min_speedup, budget=budget)

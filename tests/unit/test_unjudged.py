@@ -1,0 +1,64 @@
+"""A trial that proved nothing, or never ran, does not pass unseen."""
+
+import pytest
+from gates import ACCURACY, HEALTHY, results
+
+LAST = "\n{}\n@on_cpu(specimen('plain_bf16'))\ndef test_last({}):\n    {}\n"
+FIXTURE = "\n@pytest.fixture\ndef weights():\n    {}\n"
+LEAVE = "pytest.exit('no weights', returncode=0)"
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        LAST.format("", "trial", "return"),
+        LAST.format("", "trial", "pytest.skip()"),
+        FIXTURE.format("raise OSError") + LAST.format("@pytest.mark.xfail", "trial, weights", "0"),
+    ],
+    ids=["it returns", "it skips", "an xfail's fixture raises"],
+)
+def test_a_trial_without_a_verdict_is_noted_and_fails_if_required(gate, pytester, more):
+    assert gate(HEALTHY + more).ret == 0
+    (note,) = results(pytester)["notes"]
+    assert "test_last" in note
+    assert gate(HEALTHY + more, "--halfproof-require=bf16").ret == 1
+    (problem,) = results(pytester)["problems"]
+    assert problem.startswith("bf16 is required, but test_gate.py::test_last")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        HEALTHY + FIXTURE.format(LEAVE) + LAST.format("", "trial, weights", "pass"),
+        HEALTHY + f"\n@pytest.mark.bf16\ndef test_plain(): {LEAVE}" + LAST.format("", "trial", "0"),
+    ],
+    ids=["in a fixture", "in another test"],
+)
+def test_a_run_that_leaves_between_trials_is_incomplete(gate, pytester, source):
+    assert (gate(source).ret, results(pytester)["complete"]) == (1, False)
+
+
+def test_xfail_does_not_stand_in_for_allow_inconclusive(gate):
+    source = "\n@pytest.mark.xfail" + ACCURACY.format("specimen('plain_bf16', batches=1)")
+    assert gate(source).ret == 1
+    assert gate(source, "--halfproof-allow-inconclusive").ret == 0
+
+
+@pytest.mark.parametrize(
+    "option",
+    ["-k accuracy", "--deselect test_gate.py::test_speed", "--lf", "--halfproof-backend native"],
+)
+def test_the_report_says_how_the_tests_were_narrowed(gate, pytester, option):
+    assert gate(HEALTHY, *option.split()).ret == 0
+    (note,) = results(pytester)["notes"]
+    assert option in note
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+@pytest.mark.parametrize(("max_drop", "status"), [(0.01, 0), (0.0001, 1)])
+def test_a_verdict_inside_a_subtest_counts(gate, pytester, max_drop, status):
+    body = (
+        f"with subtests.test(): pass\n    with subtests.test(): trial.assert_accuracy({max_drop!r})"
+    )
+    assert gate(LAST.format("", "trial, subtests", body), "--halfproof-require=bf16").ret == status
+    assert results(pytester)["notes"] + results(pytester)["problems"] == []
