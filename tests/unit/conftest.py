@@ -13,6 +13,7 @@ os.environ.setdefault("HALFPROOF_CACHE", str(user_cache_path("halfproof")))
 # pytester forgets the modules that a run imports, and these cannot be imported twice.
 for name in (
     "fastjsonschema",
+    "yaml",
     "sklearn.metrics",
     "torch._dynamo",
     "halfproof.testing.trial",

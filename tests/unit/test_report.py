@@ -3,6 +3,7 @@ import json
 import re
 from html.parser import HTMLParser
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 from documents import MACHINE, failing, gemm, save, scored, timed
@@ -17,6 +18,7 @@ from halfproof.errors import UsageError
 from halfproof.judge.verdicts import Cause
 from halfproof.ops.shapes import Gemm
 from halfproof.report import document
+from halfproof.report.plots import trends
 from halfproof.report.render import markdown
 
 HOSTILE = "<script>|=1+1"
@@ -315,3 +317,11 @@ def test_a_figure_that_rounds_to_zero_has_no_sign(report, tmp_path):
     html, _, _ = report(save(tmp_path / "run.json", [row]))
     assert "0.00000 to 0.00000" in html.text
     assert "-0.00000" not in html.text
+
+
+def test_a_trend_runs_on_past_another_jobs_runs(tmp_path):
+    jobs = [[scored()], [timed()]] * 3
+    history = [document.load(Path(save(tmp_path / "run.json", rows))) for rows in jobs]
+    for plot in trends(history):
+        (line,) = re.findall(r'd="([^"]*)" clip-path="[^"]*" style="[^"]*#1f77b4', plot.svg)
+        assert re.findall("[ML]", line) == ["M", "L", "L"]

@@ -76,15 +76,18 @@ def intervals(rows: Sequence[Row]) -> Iterator[Plot]:
 def trends(history: Sequence[Document]) -> Iterator[Plot]:
     """One plot for each model's score and speed-up, and for each kind of operator."""
     history = history[-_MOST_RUNS:]
-    plots = defaultdict[str, dict[str, list[float]]](dict)
+    plots = defaultdict[str, dict[str, dict[int, float]]](dict)
     for position, document in enumerate(history):
         for title, line, value in _points(document["results"]):
-            values = plots[title].setdefault(line, [math.nan] * len(history))
-            values[position] = math.nan if value is None else value
+            # A line passes over the runs that lack it, which may be another job's.
+            plots[title].setdefault(line, {})[position] = math.nan if value is None else value
     dates = [(run["run"]["date"] or "")[:10] or str(n) for n, run in enumerate(history, 1)]
     for title, lines in sorted(plots.items()):
         with _axes(2.2 + 0.16 * len(lines)) as axes:
-            drawn = [axes.plot(values, marker="o", markersize=3)[0] for values in lines.values()]
+            drawn = [
+                axes.plot(list(points), list(points.values()), marker="o", markersize=3)[0]
+                for points in lines.values()
+            ]
             ticks = range(len(history) - 1, -1, -math.ceil(len(history) / 4))
             axes.set_xticks(ticks, [_label(dates[tick]) for tick in ticks])
             axes.ticklabel_format(axis="y", useOffset=False, style="plain")
