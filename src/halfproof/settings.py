@@ -37,8 +37,10 @@ class Rule:
         """Whether the row's check takes this entry's `max-drop` or `min-speedup`."""
         if name == "max-drop":  # operators and `Outputs` have tolerances of their own
             takes_it = row["kind"] == "accuracy" and "relative_error" not in row["metrics"]
+        elif row["kind"] == "op":  # at FP32 it is the baseline
+            takes_it = is_timed(row) and "case" in self.scope and row["precision"] != "fp32"
         else:
-            takes_it = is_timed(row) and (row["kind"] != "op" or "case" in self.scope)
+            takes_it = is_timed(row)
         return takes_it and self.covers(row)
 
     def waives(self, row: Row) -> bool:

@@ -107,6 +107,7 @@ def raced(fp32, low):
         (timed(2.43, **raced(93, 46)), timed(1.9, **raced(80, 41)), "went from 2.02x to 1.95x"),
         (gemm(**placed()), gemm(90, **placed(160)), "placed differently"),
         (gemm(bound="memory"), gemm(90, bound="memory"), "bound by memory"),
+        (gemm(), gemm(90, samples=[1.0]), "one sample"),
     ],
 )
 def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, doubt):
@@ -126,6 +127,7 @@ def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, do
         (timed(2, **raced(80, 40)), timed(1.67, **raced(120, 72))),  # on a slow night
         (timed(2, **raced(120, 60)), timed(1.67, **raced(80, 48))),  # on a fast one
         (timed(2, **raced(80, 40)), timed(1.4, **raced(80, 40))),  # most calls stall
+        (gemm(), gemm(36, samples=[1.0])),
         (gemm(bound="arithmetic"), gemm(90, bound="arithmetic")),
         (gemm(bound="memory", **placed()), gemm(36, bound="memory", **placed(160))),
     ],
@@ -234,3 +236,16 @@ def test_runs_given_the_wrong_way_round_are_noted(tmp_path, capsys):
     for files, noted in (((first, second), False), ((second, first), True)):
         main(["compare", *files])
         assert ("is older than its baseline" in capsys.readouterr().out) == noted
+
+
+def test_an_untimed_operator_is_no_longer_judged_and_has_not_vanished(pytester):
+    pytester.makefile(".yaml", ops="- {op: gemm, m: 8, n: 8, k: 8}")
+    pytester.makepyfile(
+        "import halfproof as hp\n"
+        "@hp.parametrize(*hp.read_ops('ops.yaml'), precisions=['fp32'], devices=['cpu'])\n"
+        "def test_speed(trial, benchmark): trial.assert_speedup(benchmark)"
+    )
+    pytester.runpytest_subprocess("--halfproof-report=last")
+    pytester.runpytest_subprocess("--halfproof-baseline=last", "--benchmark-disable")
+    (flag,) = results(pytester)["comparison"]["flags"]
+    assert flag["kind"] == "no longer judged"

@@ -98,3 +98,9 @@ def test_operators_share_the_gates_markers_and_files(pytester):
     timed = json.loads((pytester.path / "out.json").read_text())["benchmarks"][0]
     assert timed["stats"]["data"] == rows[2]["samples"]
     assert timed["extra_info"]["gflops"] == rows[2]["gflops"]
+
+
+def test_a_speed_limit_for_fp32_alone_is_refused(tmp_path, capsys):
+    (tmp_path / "ops.yaml").write_text("- {op: gemm, m: 8, n: 8, k: 8}")
+    assert main(["ops", str(tmp_path / "ops.yaml"), "--precision=fp32", "--min-speedup=50"]) == 2
+    assert "--min-speedup is over FP32" in capsys.readouterr().err

@@ -106,6 +106,7 @@ def test_rules_that_match_nothing_are_reported(gate, pytester):
         ('case = "ner"\nmin-speedup = 2', [scored()], False),  # nothing was timed
         ('case = "ner"\nmin-speedup = 2', [gemm()], False),
         ("min-speedup = 2", [gemm()], True),
+        ('case = "ner"\nmin-speedup = 2', [gemm(precision="fp32")], True),
         ('case = "ner"\nmax-drop = 0.1', [timed(), scored(case="other")], True),
         ("max-drop = 0.1", [scored(metrics={"relative_error": {}})], True),
         ("max-drop = 0.1", [scored(), timed()], False),

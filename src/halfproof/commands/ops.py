@@ -32,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.no_timing and args.min_speedup:
         raise UsageError("--min-speedup needs timing. Leave out --no-timing.")
+    if args.min_speedup and args.precision == ["fp32"]:
+        raise UsageError("--min-speedup is over FP32. Give --precision bf16 or fp16 too.")
     ops = [op for op in listed_ops(args.file, args.disabled) if args.match in op.name]
     if not ops:
         raise UsageError(f"No case in {args.file} has {args.match!r} in its name.")

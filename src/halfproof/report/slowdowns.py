@@ -50,7 +50,7 @@ def slowdowns(old: Row, new: Row, bands: Bands) -> Iterator[Slowdown]:
 
     if _efficiency_fell(old, new, kept):
         moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
-        doubt = _cores_moved(old, new) or _outside_the_peaks_reach(new)
+        doubt = _cores_moved(old, new) or _outside_the_peaks_reach(new) or _timed_once(old, new)
         evidence = f"{name_of(new)}: the efficiency fell from {moved} of the peak."
         beyond_doubt = _efficiency_fell(old, new, kept_in_doubt)
         yield Slowdown("efficiency", evidence, None if beyond_doubt else doubt)
@@ -99,3 +99,8 @@ def _best_times_held(old: Row, new: Row, kept: float) -> str | None:
 def _outside_the_peaks_reach(row: Row) -> str | None:
     by_memory = row.get("bound") == "memory"
     return "it is bound by memory, whose slow spells the peak does not share" if by_memory else None
+
+
+def _timed_once(old: Row, new: Row) -> str | None:
+    once = any(len(row["samples"]) == 1 for row in (old, new))
+    return "a run's budget left time for one sample, which shows no spread" if once else None

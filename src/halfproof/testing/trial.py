@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import pytest
+import torch
 
 from halfproof.backends.plan import Plan
 from halfproof.case import Case
@@ -116,8 +117,15 @@ class OpTrial:
             result = replace(self._check(budget=budget, memory=memory), mode="speed")
             if result.verdict == Verdict.PASS:
                 reason = f"{result.reason} Timing is off."
+                threads = (
+                    self.threads or torch.get_num_threads()
+                )  # to pair with a timed night's row
                 result = replace(
-                    result, verdict=Verdict.SKIPPED, cause=Cause.NOT_TIMED, reason=reason
+                    result,
+                    verdict=Verdict.SKIPPED,
+                    cause=Cause.NOT_TIMED,
+                    reason=reason,
+                    threads=threads,
                 )
         if result.samples or not benchmark.enabled:
             publish(benchmark, result.to_dict())
