@@ -120,7 +120,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     if getattr(config, "workerinput", {}).get("workerid") == "gw0" and has_trials(session):
         outputs = Outputs(config.option, config.invocation_params.dir)
-        if not outputs.expected:
+        if not (outputs.expected or outputs.only_listing):
             with suppress(OSError):  # the controller reports it
                 outputs.open(new_document({}, [], complete=False, notes=[IF_KILLED]))
 

@@ -65,7 +65,8 @@ def test_a_run_that_never_reaches_a_test_leaves_no_old_report(
 def test_other_tests_and_listings_leave_the_report_alone(gate, pytester):
     gate(HEALTHY)
     before = results(pytester)
-    gate(HEALTHY, "--collect-only", "--halfproof-require=bf16")
+    for listing in ("--collect-only", "--fixtures", "--fixtures-per-test"):
+        gate(HEALTHY, listing, "--halfproof-require=bf16")
     pytester.makepyfile(test_other="def test_other(): pass")
     for marks in ("", "not halfproof", "not cuda", "not (bf16 or fp16)"):
         pytester.runpytest_inprocess("test_other.py", "-m", marks).assert_outcomes(passed=1)
@@ -135,7 +136,7 @@ def test_under_xdist_rows_reach_one_report_and_speed_is_not_timed(gate, pytester
 def test_a_crashed_worker_fails_the_report(gate, pytester):
     gate(HEALTHY + THEN.format("import os; os._exit(9)"), "-n", "2", own_process=True)
     assert "test_last" in results(pytester)["problems"][0]
-    assert "The run is incomplete" in report(pytester, "report.md")
+    assert "The gate fails." in report(pytester, "report.md")
 
 
 def test_a_worker_that_crashes_before_its_first_trial_leaves_no_old_report(gate, pytester):

@@ -62,3 +62,16 @@ def test_a_verdict_inside_a_subtest_counts(gate, pytester, max_drop, status):
     )
     assert gate(LAST.format("", "trial, subtests", body), "--halfproof-require=bf16").ret == status
     assert results(pytester)["notes"] + results(pytester)["problems"] == []
+
+
+def test_a_rerun_does_not_make_up_for_a_trial_that_never_finished(gate, pytester):
+    pytester.makeconftest(
+        "def pytest_runtest_call(item):\n"
+        "    item.ihook.pytest_runtest_logfinish(nodeid='an earlier try', location=item.location)"
+    )
+    assert gate(HEALTHY + FIXTURE.format(LEAVE) + LAST.format("", "trial, weights", "0")).ret == 1
+
+
+def test_an_option_that_implies_stepwise_is_noted(gate, pytester):
+    gate(HEALTHY, "--sw-skip")
+    assert results(pytester)["notes"] == ["This run has only the tests selected by --stepwise."]

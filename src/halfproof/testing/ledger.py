@@ -6,9 +6,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import pytest
 
-from halfproof.judge.verdicts import Verdict
+from halfproof.judge.verdicts import Verdict, worst
 from halfproof.report.document import RED, Row
 from halfproof.testing.requirements import Requirements, and_more
+
+_HIDDEN = {
+    Verdict.FAIL: "a failure. To accept it, list it under known-failures",
+    Verdict.INCONCLUSIVE: "an open verdict. To accept it, give --halfproof-allow-inconclusive",
+}
 
 
 class Ledger:
@@ -49,10 +54,8 @@ class Ledger:
         explaining = self._so_far[report.nodeid] if report.when == "call" else rows
         if report.failed and _open_verdicts(explaining).isdisjoint(RED):
             self.problems.append(f"{report.nodeid} failed without a verdict.")
-        elif not report.failed and _open_verdicts(rows) & self._must_fail:
-            self.problems.append(
-                f"{report.nodeid} hides a failure. To accept it, list it under known-failures."
-            )
+        elif not report.failed and (hidden := _open_verdicts(rows) & self._must_fail):
+            self.problems.append(f"{report.nodeid} hides {_HIDDEN[worst(hidden)]}.")
 
     def _close(self, test: str, marks: Collection[str]) -> None:
         rows, outcome = self._so_far.pop(test), self._outcomes.pop(test, None)

@@ -26,10 +26,15 @@ class Outputs:
         return (self.folder / FILE_NAME).is_file()
 
     @property
+    def only_listing(self) -> bool:
+        options = self._options
+        return options.collectonly or options.showfixtures or options.show_fixtures_per_test
+
+    @property
     def expected(self) -> bool:
         """Whether the command line shows that someone will read them, even if no test runs."""
         options = self._options
-        if options.collectonly:
+        if self.only_listing:
             return False
         if options.halfproof_report or options.halfproof_require or options.halfproof_baseline:
             return True

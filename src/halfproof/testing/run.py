@@ -1,5 +1,7 @@
 """Collects a pytest run's rows, and writes and prints its report."""
 
+from __future__ import annotations  # pytest.TerminalReporter came with pytest 8.4
+
 from contextlib import suppress
 from typing import Any
 
@@ -31,7 +33,8 @@ class Run:
         self._baseline: Document | None = None
         self._early_rows: list[Row] = []  # of the test that is running
         self._finished_tests = 0
-        self._notes = list(narrowing(config.option))
+        self._open_tests: set[str] = set()  # a count alone would be made up by reruns
+        self._notes: list[str] = []
         self._final: Document | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -56,6 +59,7 @@ class Run:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if str(report.when) == _WORKER_CRASH:
             self._ledger.crashed(report.nodeid)
+            self.pytest_runtest_logfinish(report.nodeid)  # the other workers go on
             return
         if (found := attached(report)) is None:
             self._ledger.problems += [f"{report.nodeid} failed."] * report.failed
@@ -72,7 +76,11 @@ class Run:
         if report.when != "teardown" or not report.passed or rows:
             self._outputs.save_rows(self._document(complete=False))
 
-    def pytest_runtest_logfinish(self) -> None:
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._open_tests.add(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._open_tests.discard(nodeid)
         self._finished_tests += 1
 
     def save_early(self, row: Row) -> None:
@@ -88,7 +96,7 @@ class Run:
         settings, ledger = settings_of(self._config), self._ledger
         complete = (
             exitstatus in (*_GREEN, pytest.ExitCode.TESTS_FAILED)
-            and not (session.shouldfail or session.shouldstop)
+            and not (session.shouldfail or session.shouldstop or self._open_tests)
             and self._finished_tests >= session.testscollected
         )
         ledger.problems += ledger.requirements.unmet(ledger.rows)
@@ -118,7 +126,7 @@ class Run:
 
     def _begin(self) -> None:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
-        if self._started or self._config.option.collectonly:
+        if self._started or self._outputs.only_listing:
             return
         started, refusals = describe_run(), []
         try:
@@ -168,7 +176,7 @@ class Run:
             self._ledger.rows + self._early_rows,
             complete=complete,
             problems=self._ledger.problems + unfinished,
-            notes=[*self._notes, *self._ledger.notes()],
+            notes=[*narrowing(self._config.option), *self._notes, *self._ledger.notes()],
             run=self._started,
         )
 
