@@ -80,6 +80,13 @@ def judged(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row["verdict"] != Verdict.SKIPPED]
 
 
+def objections(document: Document) -> list[str]:
+    """What fails a run whatever its rows' verdicts."""
+    flags = document["comparison"]["flags"] if document["comparison"] else []
+    stopped = [] if document["complete"] else ["The run stopped before its last test."]
+    return [*stopped, *document["problems"], *(flag["message"] for flag in flags)]
+
+
 def hardware(machine: Mapping[str, Any]) -> dict[str, Any]:
     return {part: machine.get(part) or None for part in HARDWARE}
 

@@ -18,6 +18,7 @@ from halfproof.report.document import (
     judged,
     key_of,
     load,
+    objections,
 )
 
 _ONE_NIGHT = timedelta(hours=12)
@@ -43,7 +44,7 @@ def find_runs(paths: Sequence[Path]) -> Runs:
     dated = sorted(found, key=lambda run: run.document["run"]["date"] or "")
     for run in dated:
         never_started = not (run.document["results"] or run.document["machine"]["cpu"])
-        if run.named or run is dated[-1] or _same_night(run, dated[-1]) or not never_started:
+        if run.named or _same_night(run, dated[-1]) or not never_started:
             machines[repr(hardware(run.document["machine"]))].append(run)
 
     columns, histories = {}, {}
@@ -92,8 +93,7 @@ def _same_night(earlier: _Found, latest: _Found) -> bool:
 
 def _still_fails(document: Document, judged_since: set[str]) -> bool:
     red = {key_of(r) for r in document["results"] if r["verdict"] in RED and not r["waiver"]}
-    flags = document["comparison"] and document["comparison"]["flags"]
-    return bool(red - judged_since or document["problems"] or flags or not document["complete"])
+    return bool(red - judged_since or objections(document))
 
 
 def _machine_name(document: Document) -> str:

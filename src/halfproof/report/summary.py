@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict, worst
-from halfproof.report.document import RED, Document, Row, judged, key_of
+from halfproof.report.document import RED, Document, Row, judged, key_of, objections
 from halfproof.report.tables import (
     Table,
     counted,
@@ -143,8 +143,7 @@ def status(document: Document) -> tuple[Verdict, str]:
     open_verdicts = {row["verdict"] for row in rows if not row["waiver"]}
     if not document["complete"]:
         return Verdict.FAIL, "The run is incomplete: it stopped before its last test."
-    flags = document["comparison"] and document["comparison"]["flags"]
-    if Verdict.FAIL in open_verdicts or document["problems"] or flags:
+    if Verdict.FAIL in open_verdicts or objections(document):
         return Verdict.FAIL, "The gate fails."
     if Verdict.INCONCLUSIVE in open_verdicts:
         return Verdict.INCONCLUSIVE, "The gate is not settled."

@@ -9,7 +9,15 @@ import pytest
 
 from halfproof.errors import UsageError
 from halfproof.report.compare import compare
-from halfproof.report.document import Document, Row, describe_run, judged, load, new_document
+from halfproof.report.document import (
+    Document,
+    Row,
+    describe_run,
+    judged,
+    load,
+    new_document,
+    objections,
+)
 from halfproof.testing import junit
 from halfproof.testing.ledger import Ledger
 from halfproof.testing.outputs import IF_KILLED, Outputs
@@ -108,11 +116,11 @@ class Run:
             name = str(self._config.option.halfproof_baseline)
             rows_alone: Document = final | {"problems": []}  # the report lists those already
             final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
-        if objections := _objections(final):
+        if reasons := objections(final):
             if exitstatus in _GREEN:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
             if not session.testsfailed:
-                junit.add_failure(self._config, objections)
+                junit.add_failure(self._config, reasons)
         self._outputs.close(final)
 
     @pytest.hookimpl(trylast=True)
@@ -179,10 +187,3 @@ class Run:
             notes=[*narrowing(self._config.option), *self._notes, *self._ledger.notes()],
             run=self._started,
         )
-
-
-def _objections(document: Document) -> list[str]:
-    """What fails a run whatever its tests' outcomes."""
-    flags = document["comparison"]["flags"] if document["comparison"] else []
-    stopped = [] if document["complete"] else ["The run stopped before its last test."]
-    return [*stopped, *document["problems"], *(flag["message"] for flag in flags)]

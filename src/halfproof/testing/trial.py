@@ -117,9 +117,8 @@ class OpTrial:
             result = replace(self._check(budget=budget, memory=memory), mode="speed")
             if result.verdict == Verdict.PASS:
                 reason = f"{result.reason} Timing is off."
-                threads = (
-                    self.threads or torch.get_num_threads()
-                )  # to pair with a timed night's row
+                # As a timed night's row has them, so that the two pair up.
+                threads = self.threads or torch.get_num_threads()
                 result = replace(
                     result,
                     verdict=Verdict.SKIPPED,
