@@ -322,6 +322,7 @@ def test_a_figure_that_rounds_to_zero_has_no_sign(report, tmp_path):
 def test_a_trend_runs_on_past_another_jobs_runs(tmp_path):
     jobs = [[scored()], [timed()]] * 3
     history = [document.load(Path(save(tmp_path / "run.json", rows))) for rows in jobs]
-    for plot in trends(history):
+    scores, speedups = trends(history)
+    for plot in (scores, speedups):
         (line,) = re.findall(r'd="([^"]*)" clip-path="[^"]*" style="[^"]*#1f77b4', plot.svg)
         assert re.findall("[ML]", line) == ["M", "L", "L"]

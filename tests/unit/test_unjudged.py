@@ -9,18 +9,23 @@ LEAVE = "pytest.exit('no weights', returncode=0)"
 
 
 @pytest.mark.parametrize(
-    "more",
+    ("more", "ending"),
     [
-        LAST.format("", "trial", "return"),
-        LAST.format("", "trial", "pytest.skip()"),
-        FIXTURE.format("raise OSError") + LAST.format("@pytest.mark.xfail", "trial, weights", "0"),
+        (LAST.format("", "trial", "return"), "asserted nothing through its trial."),
+        (LAST.format("", "trial", "pytest.skip()"), "without a verdict."),
+        (
+            FIXTURE.format("raise OSError")
+            + LAST.format("@pytest.mark.xfail", "trial, weights", "0"),
+            "without a verdict.",
+        ),
     ],
     ids=["it returns", "it skips", "an xfail's fixture raises"],
 )
-def test_a_trial_without_a_verdict_is_noted_and_fails_if_required(gate, pytester, more):
+def test_a_trial_without_a_verdict_is_noted_and_fails_if_required(gate, pytester, more, ending):
     assert gate(HEALTHY + more).ret == 0
     (note,) = results(pytester)["notes"]
     assert "test_last" in note
+    assert note.endswith(ending)
     assert gate(HEALTHY + more, "--halfproof-require=bf16").ret == 1
     (problem,) = results(pytester)["problems"]
     assert problem.startswith("bf16 is required, but test_gate.py::test_last")
