@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from halfproof.commands import check, compare, ops, report, score, suite, tune
-from halfproof.errors import UsageError
+from halfproof.errors import UsageError, describe_exit
 
 COMMANDS = {
     "suite": suite,
@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return COMMANDS[args.command].run(args)
     except UsageError as error:
         print(f"halfproof: {error}", file=sys.stderr)
+        return 2
+    except SystemExit as request:
+        print(f"halfproof: {describe_exit(request)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

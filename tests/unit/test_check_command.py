@@ -94,6 +94,27 @@ def test_bad_usage_exits_2_with_one_message(halfproof, arguments, complaint):
     assert "Traceback" not in errors
 
 
+@pytest.mark.parametrize("command", ["check", "ops"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "sys.exit(0)",
+        "argparse.ArgumentParser().parse_args(['--help'])",
+        "case = hp.Case('leaves', lambda: sys.exit(), small.data, small.task)",
+        "case = hp.Case('leaves', small.model, lambda: sys.exit(), small.task)",
+        "net = nn.ReLU(); net.register_forward_hook(lambda *_: sys.exit(3))\n"
+        "case = hp.Case('leaves', net, small.data, small.task)",
+    ],
+    ids=["on import", "through argparse", "building", "reading data", "running"],
+)
+def test_a_case_that_exits_cannot_set_the_status(halfproof, tmp_path, command, line):
+    before = CASES + "import argparse, sys; from torch import nn\n"
+    (tmp_path / "my_cases.py").write_text(before + line)
+    status, output, errors = halfproof(f"{command} my_cases:case")
+    assert (status, output) == (2, "")
+    assert f"my_cases.py, line {len(before.splitlines()) + 1} raised SystemExit" in errors
+
+
 @pytest.mark.parametrize(("options", "noted"), [("", ["entry 2"]), ("--only accuracy", [])])
 def test_a_waiver_that_its_case_no_longer_needs_is_noted(
     halfproof, monkeypatch, tmp_path, options, noted
