@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -11,12 +10,14 @@ import pytest
 
 from halfproof.choices import BACKENDS, DEVICES, PRECISIONS
 from halfproof.commands.arguments import limit, names_from, scoped_speedup
+from halfproof.errors import describe_exit
 from halfproof.report.document import new_document
 from halfproof.testing.benchmarks import install_replay_timer
 from halfproof.testing.outputs import DEFAULT_FOLDER, IF_KILLED, Outputs
 from halfproof.testing.requirements import REQUIRABLE
 from halfproof.testing.rows import RUN_PLUGIN, attach, has_trials
 from halfproof.testing.run import Run
+from halfproof.testing.startup import Startup
 
 if TYPE_CHECKING:
     from halfproof.testing.trial import OpTrial, Trial
@@ -75,21 +76,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """An unknown option, or a conftest.py that fails, ends the run before any other hook."""
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     outputs = Outputs(early_config.known_args_namespace, early_config.invocation_params.dir)
-
-    def replace_old_files() -> None:
-        started = early_config.pluginmanager.has_plugin(RUN_PLUGIN)
-        if started or hasattr(early_config, "workerinput") or not outputs.expected:
-            return
-        if error := sys.exception():
-            problem = f"pytest could not start: {error}"
-            with suppress(OSError):
-                outputs.open(new_document({}, [], complete=False, problems=[problem]))
-
-    early_config.add_cleanup(replace_old_files)
+    if not outputs.expected:
+        return (yield)
+    startup = Startup(early_config, outputs)
+    early_config.pluginmanager.register(startup)
+    early_config.add_cleanup(startup.replace_old_files)
+    try:
+        return (yield)
+    except SystemExit as request:
+        raise pytest.UsageError(f"halfproof: {describe_exit(request)}") from request
 
 
 def pytest_configure(config: pytest.Config) -> None:

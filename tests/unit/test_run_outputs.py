@@ -9,6 +9,7 @@ from gates import ACCURACY, HEALTHY, causes, results
 from halfproof.cli import main
 from halfproof.report.document import load
 
+HOOK = "import pytest\n@pytest.hookimpl({})\ndef pytest_{}(): {}"
 THEN = "\n@on_cpu(specimen('plain_bf16'))\ndef test_last(trial):\n    {}\n"
 FILES = ("--benchmark-json=out.json", "--junitxml=junit.xml")
 
@@ -37,6 +38,19 @@ def test_a_killed_run_keeps_its_finished_rows(gate, pytester, signal, capsys):
     assert "Verdicts: 3 pass." in report(pytester, "report.html")
 
 
+@pytest.mark.parametrize("hook", ["configure", "sessionstart"])
+def test_a_run_that_is_no_gate_may_leave_with_status_0(pytester, hook):
+    pytester.makeconftest(HOOK.format("", hook, "pytest.exit('no GPU', returncode=0)"))
+    assert pytester.runpytest().ret == 0
+
+
+@pytest.mark.parametrize("option", ["--help", "--markers"])
+def test_asking_a_gate_for_help_keeps_its_report(gate, pytester, option):
+    gate(HEALTHY)
+    assert gate(HEALTHY, "--halfproof-require=bf16", option).ret == 0
+    assert results(pytester)["complete"]
+
+
 def test_leaving_early_with_status_0_is_not_green(gate):
     assert gate(HEALTHY + THEN.format("pytest.exit('bye', returncode=0)")).ret == 1
 
@@ -48,14 +62,19 @@ def test_leaving_early_with_status_0_is_not_green(gate):
         (HEALTHY, ["--no-such-option"], ""),
         ("import gone", [], ""),
         (HEALTHY, [], "import gone"),
+        (HEALTHY, [], "import sys; sys.exit()"),
+        (HEALTHY, [], "def pytest_configure(): import gone"),
+        (HEALTHY, [], HOOK.format("", "configure", "pytest.exit('no GPU', returncode=0)")),
+        (HEALTHY, [], HOOK.format("trylast=True", "configure", "raise pytest.UsageError")),
+        (HEALTHY, [], HOOK.format("", "sessionstart", "pytest.exit('no GPU', returncode=0)")),
     ],
 )
-def test_a_run_that_never_reaches_a_test_leaves_no_old_report(
+def test_a_run_that_never_reaches_a_test_is_red_and_leaves_no_old_report(
     gate, pytester, source, arguments, conftest
 ):
     gate(HEALTHY, "--benchmark-json=out.json")
     pytester.makeconftest(conftest)
-    gate(source, "--benchmark-json=out.json", *arguments)
+    assert gate(source, "--benchmark-json=out.json", *arguments).ret != 0
     assert results(pytester)["results"] == []
     assert json.loads((pytester.path / "out.json").read_text())["benchmarks"] == []
     for name in ("report.md", "report.html", "report.csv"):

@@ -1,0 +1,49 @@
+"""Covers a gate that ends before pytest's session starts, which the run itself never sees."""
+
+import sys
+from collections.abc import Generator
+from contextlib import suppress
+
+import pytest
+
+from halfproof.report.document import new_document
+from halfproof.testing.outputs import Outputs
+
+
+class Startup:
+    """Such a gate is not green, and leaves no earlier run's files behind."""
+
+    def __init__(self, config: pytest.Config, outputs: Outputs) -> None:
+        self._config, self._outputs = config, outputs
+        self._stopped_by: BaseException | None = None
+        self._run_has_the_files = False
+        self._session_started = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self) -> Generator[None, int, int]:
+        status = yield
+        if status or self._session_started or self._stopped_by is None:
+            return status
+        print("halfproof: The gate fails: pytest was stopped before any test.", file=sys.stderr)
+        return pytest.ExitCode.INTERRUPTED
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None, None, None]:
+        self._run_has_the_files = True
+        yield
+        self._session_started = True
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._stopped_by = excinfo.value  # pytest.exit comes this way too
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self._stopped_by = excinfo.value
+
+    def replace_old_files(self) -> None:
+        """As a clean-up, it also runs after an unknown option or a conftest.py that fails."""
+        if self._run_has_the_files or hasattr(self._config, "workerinput"):
+            return
+        if error := self._stopped_by or sys.exception():
+            problem = f"pytest could not start: {str(error) or type(error).__name__}"
+            with suppress(OSError):
+                self._outputs.open(new_document({}, [], complete=False, problems=[problem]))
