@@ -51,6 +51,14 @@ def test_asking_a_gate_for_help_keeps_its_report(gate, pytester, option):
     assert results(pytester)["complete"]
 
 
+@pytest.mark.parametrize("forgive", ["session.exitstatus = 0", "pytest.exit('', returncode=0)"])
+def test_forgiving_an_empty_run_does_not_undo_a_requirement(gate, pytester, forgive):
+    hook = "import pytest\ndef pytest_sessionfinish(session, exitstatus):\n"
+    pytester.makeconftest(f"{hook}    if exitstatus == 5: {forgive}")
+    assert gate(HEALTHY, "-k", "nothing").ret == 0
+    assert gate(HEALTHY, "-k", "nothing", "--halfproof-require=bf16").ret == 1
+
+
 def test_leaving_early_with_status_0_is_not_green(gate):
     assert gate(HEALTHY + THEN.format("pytest.exit('bye', returncode=0)")).ret == 1
 

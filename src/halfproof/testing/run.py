@@ -118,7 +118,7 @@ class Run:
             final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
         if reasons := objections(final):
             if exitstatus in _GREEN:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+                self._fail(session)
             if not session.testsfailed:
                 junit.add_failure(self._config, reasons)
         self._outputs.close(final)
@@ -131,6 +131,14 @@ class Run:
             terminalreporter.section("halfproof")
             terminalreporter.line(terminal(self._final))
             terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
+
+    def _fail(self, session: pytest.Session) -> None:
+        def set_status() -> None:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+        set_status()
+        # Later hooks still get the old status, and many projects turn "no tests" into 0 there.
+        self._config.add_cleanup(set_status)
 
     def _begin(self) -> None:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
