@@ -32,11 +32,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"halfproof: {error}", file=sys.stderr)
         return 2
-    except SystemExit as request:
-        print(f"halfproof: {describe_exit(request)}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        raise
+    except BaseException as request:  # its status would pass for a verdict
+        print(f"halfproof: There is no verdict: {describe_exit(request)}", file=sys.stderr)
+        return 2
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,18 +1,27 @@
 """What says "fix your input" rather than "the model failed"."""
 
 import sys
+import sysconfig
 import traceback
+from types import FrameType
 
 
 class UsageError(ValueError):
     """A bad model, data set, file or argument. The message names the cause."""
 
 
-def describe_exit(request: SystemExit) -> str:
-    """Names the line of the user's code that asked to exit, whose status could pass for ours."""
+def describe_exit(request: BaseException) -> str:
+    """Names the line of the user's code that called `sys.exit`, `pytest.skip` or the like."""
     places = [
         f"{frame.f_code.co_filename}, line {line}"
         for frame, line in traceback.walk_tb(request.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
+        if not _is_library(frame)
     ]
-    return f"There is no verdict: {places[-1]} raised {request!r}."
+    raised = traceback.format_exception_only(request)[0].strip()
+    return f"{places[-1] if places else 'your code'} raised {raised}"
+
+
+def _is_library(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_installed = frame.f_code.co_filename.startswith(sysconfig.get_path("purelib"))
+    return is_installed or package == "halfproof" or package in sys.stdlib_module_names

@@ -99,20 +99,22 @@ def test_bad_usage_exits_2_with_one_message(halfproof, arguments, complaint):
     "line",
     [
         "sys.exit(0)",
+        "pytest.importorskip('gone')",
         "argparse.ArgumentParser().parse_args(['--help'])",
         "case = hp.Case('leaves', lambda: sys.exit(), small.data, small.task)",
         "case = hp.Case('leaves', small.model, lambda: sys.exit(), small.task)",
         "net = nn.ReLU(); net.register_forward_hook(lambda *_: sys.exit(3))\n"
         "case = hp.Case('leaves', net, small.data, small.task)",
     ],
-    ids=["on import", "through argparse", "building", "reading data", "running"],
+    ids=["on import", "skipping", "through argparse", "building", "reading data", "running"],
 )
 def test_a_case_that_exits_cannot_set_the_status(halfproof, tmp_path, command, line):
-    before = CASES + "import argparse, sys; from torch import nn\n"
+    before = CASES + "import argparse, pytest, sys; from torch import nn\n"
     (tmp_path / "my_cases.py").write_text(before + line)
     status, output, errors = halfproof(f"{command} my_cases:case")
     assert (status, output) == (2, "")
-    assert f"my_cases.py, line {len(before.splitlines()) + 1} raised SystemExit" in errors
+    number = len(before.splitlines()) + 1
+    assert re.search(f"my_cases.py, line {number} raised (SystemExit|Skipped)", errors)
 
 
 @pytest.mark.parametrize(("options", "noted"), [("", ["entry 2"]), ("--only accuracy", [])])
