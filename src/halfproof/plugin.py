@@ -87,7 +87,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     try:
         return (yield)
     except SystemExit as request:
-        raise pytest.UsageError(f"halfproof: {describe_exit(request)}") from request
+        raise pytest.UsageError(describe_exit(request)) from request
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -47,16 +47,34 @@ def test_a_run_that_is_no_gate_may_leave_with_status_0(pytester, hook):
 @pytest.mark.parametrize("option", ["--help", "--markers"])
 def test_asking_a_gate_for_help_keeps_its_report(gate, pytester, option):
     gate(HEALTHY)
-    assert gate(HEALTHY, "--halfproof-require=bf16", option).ret == 0
+    try:
+        raise OSError("the caller's, not pytest's")
+    except OSError:
+        assert gate(HEALTHY, "--halfproof-require=bf16", option).ret == 0
     assert results(pytester)["complete"]
 
 
-@pytest.mark.parametrize("forgive", ["session.exitstatus = 0", "pytest.exit('', returncode=0)"])
-def test_forgiving_an_empty_run_does_not_undo_a_requirement(gate, pytester, forgive):
-    hook = "import pytest\ndef pytest_sessionfinish(session, exitstatus):\n"
-    pytester.makeconftest(f"{hook}    if exitstatus == 5: {forgive}")
-    assert gate(HEALTHY, "-k", "nothing").ret == 0
-    assert gate(HEALTHY, "-k", "nothing", "--halfproof-require=bf16").ret == 1
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "if exitstatus == 5: session.exitstatus = 0",
+        "if exitstatus == 5: pytest.exit('', returncode=0)",
+        "os._exit(0 if exitstatus == 5 else exitstatus)",
+    ],
+)
+def test_forgiving_an_empty_run_does_not_undo_a_requirement(gate, pytester, ending):
+    hook = "@pytest.hookimpl(tryfirst=True)\ndef pytest_sessionfinish(session, exitstatus):"
+    pytester.makepyfile(**{"later/conftest": f"import os, pytest\n{hook}\n    {ending}"})
+    assert gate(HEALTHY, "-k", "nothing", own_process=True).ret == 0
+    assert gate(HEALTHY, "-k", "nothing", "--halfproof-require=bf16", own_process=True).ret == 1
+    assert "bf16" in results(pytester)["problems"][0]
+
+
+@pytest.mark.parametrize("hook", ["collection", "collection_modifyitems", "collection_finish"])
+def test_leaving_during_collection_is_incomplete(gate, pytester, hook):
+    pytester.makeconftest(HOOK.format("", hook, "pytest.exit('no GPU', returncode=0)"))
+    assert gate(HEALTHY, "--halfproof-report=halfproof-report").ret == 1
+    assert not results(pytester)["complete"]
 
 
 def test_leaving_early_with_status_0_is_not_green(gate):

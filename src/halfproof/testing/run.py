@@ -2,6 +2,7 @@
 
 from __future__ import annotations  # pytest.TerminalReporter came with pytest 8.4
 
+from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
 
@@ -97,31 +98,23 @@ class Run:
             self._early_rows.append(row)
             self._outputs.save_rows(self._document(complete=False))
 
-    @pytest.hookimpl(tryfirst=True)  # before JUnit XML is written
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._started is None:
-            return
-        settings, ledger = settings_of(self._config), self._ledger
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Fails before pytest works out its status, so that later hooks get the true one."""
+        outcome = yield
         complete = (
-            exitstatus in (*_GREEN, pytest.ExitCode.TESTS_FAILED)
-            and not (session.shouldfail or session.shouldstop or self._open_tests)
+            not (session.shouldfail or session.shouldstop or self._open_tests)
             and self._finished_tests >= session.testscollected
         )
-        ledger.problems += ledger.requirements.unmet(ledger.rows)
-        if complete:
-            self._notes += settings.unused(ledger.rows)
-            self._notes += unused_speed_limits(self._config.option, ledger.rows)
-        self._final = final = self._document(complete=complete)
-        if self._baseline and complete:
-            name = str(self._config.option.halfproof_baseline)
-            rows_alone: Document = final | {"problems": []}  # the report lists those already
-            final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
-        if reasons := objections(final):
+        self._conclude(session, complete=complete)
+        return outcome
+
+    @pytest.hookimpl(tryfirst=True)  # before JUnit XML is written
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        if self._started and self._final is None:
+            self._conclude(session, complete=False)
             if exitstatus in _GREEN:
-                self._fail(session)
-            if not session.testsfailed:
-                junit.add_failure(self._config, reasons)
-        self._outputs.close(final)
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -132,13 +125,24 @@ class Run:
             terminalreporter.line(terminal(self._final))
             terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
 
-    def _fail(self, session: pytest.Session) -> None:
-        def set_status() -> None:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-        set_status()
-        # Later hooks still get the old status, and many projects turn "no tests" into 0 there.
-        self._config.add_cleanup(set_status)
+    def _conclude(self, session: pytest.Session, *, complete: bool) -> None:
+        if self._started is None:
+            return
+        settings, ledger = settings_of(self._config), self._ledger
+        ledger.problems += ledger.requirements.unmet(ledger.rows)
+        if complete:
+            self._notes += settings.unused(ledger.rows)
+            self._notes += unused_speed_limits(self._config.option, ledger.rows)
+        final = self._document(complete=complete)
+        if self._baseline and complete:
+            name = str(self._config.option.halfproof_baseline)
+            rows_alone: Document = final | {"problems": []}  # the report lists those already
+            final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
+        if (reasons := objections(final)) and not session.testsfailed:
+            junit.add_failure(self._config, reasons)
+            session.testsfailed += 1
+        self._outputs.close(final)
+        self._final = final
 
     def _begin(self) -> None:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""

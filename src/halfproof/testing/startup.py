@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import pytest
 
+from halfproof.errors import describe_exit
 from halfproof.report.document import new_document
 from halfproof.testing.outputs import Outputs
 
@@ -15,6 +16,7 @@ class Startup:
 
     def __init__(self, config: pytest.Config, outputs: Outputs) -> None:
         self._config, self._outputs = config, outputs
+        self._callers_error = sys.exception()  # pytest.main may run in an except block
         self._stopped_by: BaseException | None = None
         self._run_has_the_files = False
         self._session_started = False
@@ -43,7 +45,9 @@ class Startup:
         """As a clean-up, it also runs after an unknown option or a conftest.py that fails."""
         if self._run_has_the_files or hasattr(self._config, "workerinput"):
             return
-        if error := self._stopped_by or sys.exception():
-            problem = f"pytest could not start: {str(error) or type(error).__name__}"
+        error = self._stopped_by or sys.exception()
+        if error and error is not self._callers_error:
+            reason = describe_exit(error) if isinstance(error, SystemExit) else error
+            problem = f"pytest could not start: {reason}"
             with suppress(OSError):
                 self._outputs.open(new_document({}, [], complete=False, problems=[problem]))
