@@ -44,7 +44,7 @@ def test_a_run_that_is_no_gate_may_leave_with_status_0(pytester, hook):
     assert pytester.runpytest().ret == 0
 
 
-@pytest.mark.parametrize("option", ["--help", "--markers"])
+@pytest.mark.parametrize("option", ["--help", "--markers", "--cache-show"])
 def test_asking_a_gate_for_help_keeps_its_report(gate, pytester, option):
     gate(HEALTHY)
     try:

@@ -27,8 +27,8 @@ class Outputs:
 
     @property
     def only_listing(self) -> bool:
-        options = self._options
-        return options.collectonly or options.showfixtures or options.show_fixtures_per_test
+        listings = ("collectonly", "showfixtures", "show_fixtures_per_test", "cacheshow")
+        return any(getattr(self._options, option, None) for option in listings)
 
     @property
     def expected(self) -> bool:
