@@ -12,7 +12,7 @@ from halfproof.choices import BACKENDS, PRECISIONS, require_one_of
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit, require_fraction, require_positive
 from halfproof.judge.verdicts import Cause
-from halfproof.report.document import RED, Row, is_timed
+from halfproof.report.document import RED, Row, device_kind, is_timed
 from halfproof.report.slowdowns import Bands
 
 _SCOPE = ("case", "precision", "backend", "device")
@@ -28,8 +28,8 @@ class Rule:
     values: Mapping[str, Any]
 
     def covers(self, row: Row, parts: Collection[str] = _SCOPE) -> bool:
-        def names(part: str) -> tuple[str, str]:  # "cuda" covers "cuda:1"
-            return row[part], row[part].partition(":")[0] if part == "device" else row[part]
+        def names(part: str) -> tuple[str, str]:
+            return row[part], device_kind(row) if part == "device" else row[part]
 
         return all(wanted in names(part) for part, wanted in self.scope.items() if part in parts)
 

@@ -72,12 +72,22 @@ def key_of(row: Row, parts: Sequence[str] = KEY) -> str:
     return json.dumps([row[part] for part in parts], sort_keys=True)
 
 
+def device_kind(row: Row) -> str:
+    """So that "cuda" covers "cuda:1"."""
+    return str(row["device"]).partition(":")[0]
+
+
 def is_timed(row: Row) -> bool:
     return "speed" in (row["kind"], row["mode"])
 
 
 def judged(rows: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row["verdict"] != Verdict.SKIPPED]
+
+
+def open_verdicts(rows: Iterable[Row]) -> set[Verdict]:
+    """Those that no known failure waives."""
+    return {row["verdict"] for row in rows if not row["waiver"]}
 
 
 def objections(document: Document) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict, worst
-from halfproof.report.document import RED, Document, Row, judged, key_of, objections
+from halfproof.report.document import RED, Document, Row, judged, key_of, objections, open_verdicts
 from halfproof.report.tables import (
     Table,
     counted,
@@ -140,12 +140,12 @@ def merged_overview(runs: Mapping[str, Document]) -> Table:
 def status(document: Document) -> tuple[Verdict, str]:
     """Only a complete run that judged something, and has nothing against it, passes."""
     rows = document["results"]
-    open_verdicts = {row["verdict"] for row in rows if not row["waiver"]}
+    verdicts = open_verdicts(rows)
     if not document["complete"]:
         return Verdict.FAIL, "The run is incomplete: it stopped before its last test."
-    if Verdict.FAIL in open_verdicts or objections(document):
+    if Verdict.FAIL in verdicts or objections(document):
         return Verdict.FAIL, "The gate fails."
-    if Verdict.INCONCLUSIVE in open_verdicts:
+    if Verdict.INCONCLUSIVE in verdicts:
         return Verdict.INCONCLUSIVE, "The gate is not settled."
     if not judged(rows):
         return Verdict.SKIPPED, "Nothing was judged."

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import pytest
 
 from halfproof.judge.verdicts import Verdict, worst
-from halfproof.report.document import RED, Row
+from halfproof.report.document import RED, Row, open_verdicts
 from halfproof.testing.requirements import Requirements, and_more
 
 _HIDDEN = {
@@ -52,9 +52,9 @@ class Ledger:
 
     def _reconcile(self, report: pytest.TestReport, rows: Sequence[Row]) -> None:
         explaining = self._so_far[report.nodeid] if report.when == "call" else rows
-        if report.failed and _open_verdicts(explaining).isdisjoint(RED):
+        if report.failed and open_verdicts(explaining).isdisjoint(RED):
             self.problems.append(f"{report.nodeid} failed without a verdict.")
-        elif not report.failed and (hidden := _open_verdicts(rows) & self._must_fail):
+        elif not report.failed and (hidden := open_verdicts(rows) & self._must_fail):
             self.problems.append(f"{report.nodeid} hides {_HIDDEN[worst(hidden)]}.")
 
     def _close(self, test: str, marks: Collection[str]) -> None:
@@ -64,7 +64,3 @@ class Ledger:
             self.requirements.miss(f"{test} asserted nothing", marks)
         elif outcome == "skipped" and not rows:
             self._unjudged["was skipped or xfailed without a verdict"].append(test)
-
-
-def _open_verdicts(rows: Sequence[Row]) -> set[Verdict]:
-    return {row["verdict"] for row in rows if not row["waiver"]}

@@ -8,7 +8,7 @@ import pytest
 
 from halfproof.choices import DEVICES, PRECISIONS
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import Row, judged
+from halfproof.report.document import Row, device_kind, judged
 
 BASELINE = "baseline"
 REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE)
@@ -33,11 +33,7 @@ class Requirements:
         self._gaps.append((marks, what))
 
     def unmet(self, rows: Sequence[Row]) -> Iterator[str]:
-        proven = {
-            name
-            for row in judged(rows)
-            for name in (row["precision"], row["device"].partition(":")[0])
-        }
+        proven = {name for row in judged(rows) for name in (row["precision"], device_kind(row))}
         for name in self._names:
             if gaps := [what for marks, what in self._gaps if name in marks]:
                 yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."

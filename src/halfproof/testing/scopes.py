@@ -4,7 +4,7 @@ import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from halfproof.report.document import Row
+from halfproof.report.document import Row, device_kind
 
 
 def speed_limit(options: Namespace, trial: Row) -> float | None:
@@ -35,4 +35,4 @@ def narrowing(options: Namespace) -> Iterator[str]:
 
 def _covers(scope: Sequence[str], trial: Row) -> bool:
     names = {trial[part] for part in ("case", "precision", "backend", "device")}
-    return set(scope) <= names | {trial["device"].partition(":")[0]}
+    return set(scope) <= names | {device_kind(trial)}
