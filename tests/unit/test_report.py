@@ -278,6 +278,7 @@ def test_another_runs_report_is_not_overwritten(tmp_path, capsys):
         ('{"schema": 1, "results": [NaN]}', "JSON has no NaN"),
         ('{"benchmarks": []}', "does not hold halfproof's results"),
         ('{"schema": 2, "results": {}}', "schema 2, which is newer"),
+        ('{"schema": 2.0, "results": {}}', "schema 2, which is newer"),
         ('{"schema": 1, "machine": {}, "complete": true, "results": [{}]}', "results[0] must"),
         (None, "Cannot read"),
     ],
@@ -289,6 +290,22 @@ def test_a_bad_file_gets_one_clear_error(tmp_path, capsys, content, complaint):
     for command in (["report", "-o", str(tmp_path)], ["compare", str(path)]):
         assert main([*command, str(path)]) == 2
         assert complaint in capsys.readouterr().err
+
+
+def test_counts_saved_with_a_decimal_point_give_the_same_run(tmp_path):
+    score = {name: {"fp32": 0.9, "value": 0.8} for name in ("precision", "recall", "f1")}
+    row = scored(
+        examples=3770,
+        changed=4,
+        classes={"PER": {"gold": 12, "metrics": score}},
+        changed_examples=[{"index": 7, "change": "PER became O"}],
+    )
+    clean = Path(save(tmp_path / "clean.json", [row, timed(examples=50)]))
+    resaved = tmp_path / "resaved.json"
+    as_floats = json.loads(clean.read_text(), parse_int=float)
+    as_floats["results"][1]["throughput"] = timed()["throughput"]  # rates, and not counts
+    resaved.write_text(json.dumps(as_floats))
+    assert document.to_json(document.load(resaved)) == document.to_json(document.load(clean))
 
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):

@@ -21,6 +21,7 @@ KEY = ("kind", "case", "precision", "mode", "backend", "device", "threads", "pla
 RED = (Verdict.FAIL, Verdict.INCONCLUSIVE)
 # What has to match for two timings to be comparable.
 HARDWARE = ("cpu", "cpu_model", "cores", "instructions", "aten_isa", "onednn_max_isa", "gpus")
+_COUNTS = frozenset(("schema", "cores", "threads", "examples", "gold", "changed", "index"))
 
 Row = dict[str, Any]
 Document = dict[str, Any]
@@ -144,11 +145,19 @@ def _parsed(path: Path, on_constant: Callable[[str], None]) -> Any:
         with path.open("rb") as file:
             if path.stat().st_size > MAX_BYTES:
                 raise OSError(0, f"it is over the limit of {MAX_BYTES >> 20} MB")
-            return json.load(file, parse_constant=on_constant)
+            return json.load(file, parse_constant=on_constant, object_hook=_with_whole_counts)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is corrupt, or is not JSON: {error}.") from None
+
+
+def _with_whole_counts(record: dict[str, Any]) -> dict[str, Any]:
+    """To JSON Schema 2.0 is an integer, and pandas writes it so in a column that holds a null."""
+    for name in _COUNTS.intersection(record):
+        if isinstance(count := record[name], float) and count.is_integer():
+            record[name] = int(count)
+    return record
 
 
 @cache
