@@ -6,6 +6,15 @@ from gates import ACCURACY, HEALTHY, results
 LAST = "\n{}\n@on_cpu(specimen('plain_bf16'))\ndef test_last({}):\n    {}\n"
 FIXTURE = "\n@pytest.fixture\ndef weights():\n    {}\n"
 LEAVE = "pytest.exit('no weights', returncode=0)"
+# What pytest-rerunfailures does to each try but the last.
+RELABEL_FAILURES_AS_RERUNS = """
+import pytest
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_logreport(report):
+    if report.failed:
+        report.outcome = "rerun"
+"""
 
 
 @pytest.mark.parametrize(
@@ -75,6 +84,15 @@ def test_a_rerun_does_not_make_up_for_a_trial_that_never_finished(gate, pytester
         "    item.ihook.pytest_runtest_logfinish(nodeid='an earlier try', location=item.location)"
     )
     assert gate(HEALTHY + FIXTURE.format(LEAVE) + LAST.format("", "trial, weights", "0")).ret == 1
+
+
+def test_a_retry_that_passes_does_not_undo_an_open_verdict(gate, pytester):
+    pytester.makeconftest(RELABEL_FAILURES_AS_RERUNS)
+    tries = "@pytest.mark.parametrize('max_drop', [0.0001, 0.01])"
+    assert gate(LAST.format(tries, "trial, max_drop", "trial.assert_accuracy(max_drop)")).ret == 1
+    assert [row["verdict"] for row in results(pytester)["results"]] == ["inconclusive", "pass"]
+    (problem,) = results(pytester)["problems"]
+    assert "hides an open verdict" in problem
 
 
 def test_an_option_that_implies_stepwise_is_noted(gate, pytester):
