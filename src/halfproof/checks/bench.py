@@ -1,12 +1,15 @@
 """What every check starts from: the case's model, ready to run in a pinned process."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from halfproof.backends import BACKENDS, prepare
 from halfproof.backends.lowering import Lowering
@@ -21,6 +24,9 @@ from halfproof.measure.isolation import pin_true_fp32, state_preserved
 from halfproof.measure.runner import Runner
 from halfproof.variant import Variant
 
+# A full collection takes over 0.1 s, which is longer than a small model's whole check.
+_WEIGHTS_WORTH_COLLECTING = 10_000_000
+
 
 @dataclass
 class Bench:
@@ -29,6 +35,7 @@ class Bench:
     fallbacks: dict[str, None] = field(default_factory=dict)  # an ordered set
 
     def lowering(self, variant: Variant) -> Lowering:
+        _free_earlier_copies(self.model)
         prepared = prepare(self.model, variant)
         self.fallbacks.update(dict.fromkeys(prepared.fallbacks))
         return prepared.lowering
@@ -47,6 +54,16 @@ class Bench:
                 "multiply-adds in 16 bits by itself. Remove its own autocast or casts."
             )
         return runner
+
+
+def _free_earlier_copies(model: nn.Module) -> None:
+    """A lowered copy and its `forward` refer to each other, so only a collection frees them.
+
+    Python schedules those by counting objects, not bytes, and would let gigabytes pile up.
+    """
+    tensors = chain(model.parameters(), model.buffers())
+    if sum(t.numel() for t in tensors if not is_lazy(t)) >= _WEIGHTS_WORTH_COLLECTING:
+        gc.collect()
 
 
 @contextmanager
