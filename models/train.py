@@ -19,15 +19,14 @@ class Recipe:
     epochs: int
     learning_rate: float
     weight_decay: float
+    hidden_share: float  # hiding a few characters teaches a model what to do with unknown ones
 
 
 RECIPES = {
-    "gru-ner": Recipe(epochs=16, learning_rate=5e-3, weight_decay=0.1),
-    "bert-ner": Recipe(epochs=16, learning_rate=1.5e-3, weight_decay=0.1),
+    "gru-ner": Recipe(epochs=16, learning_rate=5e-3, weight_decay=0.1, hidden_share=0.03),
+    "bert-ner": Recipe(epochs=12, learning_rate=3e-3, weight_decay=0.03, hidden_share=0.005),
 }
 BATCH = 32
-# Hiding a few characters teaches the models what to do with unknown ones.
-HIDDEN_SHARE = 0.03
 
 
 def train(name: str) -> None:
@@ -43,7 +42,7 @@ def train(name: str) -> None:
     for epoch in range(recipe.epochs):
         losses = []
         for ids, labels in hkcancor.batches("train", BATCH, seed=epoch):
-            hidden = (torch.rand(ids.shape) < HIDDEN_SHARE) & (ids != hkcancor.PAD)
+            hidden = (torch.rand(ids.shape) < recipe.hidden_share) & (ids != hkcancor.PAD)
             loss = model.loss(ids.masked_fill(hidden, hkcancor.UNKNOWN), labels)
             optimizer.zero_grad()
             # Batches are grouped by length. Weigh every token alike, not every batch.
