@@ -94,6 +94,10 @@ def placed(latency=27, gflops=110):
     return {"placement": {"core_latency_ns": latency, "core_gflops": gflops}}
 
 
+def copying(ratio, own, fp32):
+    return gemm(speedup=timed(ratio)["speedup"], copy_gbps=own, baseline_copy_gbps=fp32)
+
+
 def raced(fp32, low):
     return {"baseline_samples": [fp32, 2 * fp32], "samples": [3 * low, low]}
 
@@ -108,6 +112,8 @@ def raced(fp32, low):
         (gemm(**placed()), gemm(90, **placed(160)), "placed differently"),
         (gemm(bound="memory"), gemm(90, bound="memory"), "bound by memory"),
         (gemm(), gemm(90, samples=[1.0]), "one sample"),
+        (copying(2.6, 90, 50), copying(1.3, 50, 45), "slowed too, from 90.0 to 50.0 GB/s"),
+        (copying(2.1, 50, 19), copying(1.1, 61, 39), "sped up, from 19.0 to 39.0 GB/s"),
     ],
 )
 def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, doubt):
@@ -128,6 +134,10 @@ def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, do
         (timed(2, **raced(120, 60)), timed(1.67, **raced(80, 48))),  # on a fast one
         (timed(2, **raced(80, 40)), timed(1.4, **raced(80, 40))),  # most calls stall
         (gemm(), gemm(36, samples=[1.0])),
+        (copying(2.6, 90, 50), copying(1.3, 65, 70)),  # the copies held
+        (copying(2.6, 50, 50), copying(1.3, 90, 25)),  # they moved in its favour
+        (copying(2.6, None, None), copying(1.3, 20, 90)),
+        (copying(2.6, 90, 50), copying(0.5, 50, 50)),
         (gemm(bound="arithmetic"), gemm(90, bound="arithmetic")),
         (gemm(bound="memory", **placed()), gemm(36, bound="memory", **placed(160))),
     ],

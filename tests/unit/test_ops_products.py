@@ -210,8 +210,12 @@ def timed(planted, monkeypatch):
     def at_half_speed():
         clock.now += 0.002
 
+    def a_millisecond():
+        clock.now += 0.001
+
     monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(at_half_speed, 10**6, 0.001))
     monkeypatch.setattr("halfproof.ops.peak._bandwidth", lambda *_: 1e9)
+    monkeypatch.setattr("halfproof.ops.pace.plain_copy", lambda size, _: a_millisecond)
 
     def check(op, seconds, precision="bf16", **options):
         def ticking(run, stock):
@@ -233,7 +237,15 @@ def test_rates_and_ratios(timed):
         assert (result.speedup.value, result.nhwc_speedup.value) == pytest.approx((2, 3))
         assert result.gflops == pytest.approx(CONVOLUTION.flops / each / 1e9)
         assert (result.efficiency, result.peak_gflops) == pytest.approx((2 * result.gflops, 0.5))
-    assert timed(replace(GEMM, k=1), lambda run: 0.02)[0].bound == "memory"
+        assert (result.copy_gbps, result.baseline_copy_gbps) == (None, None)
+
+
+def test_a_race_that_memory_decides_times_a_copy_of_each_sides_size(timed):
+    thin = replace(GEMM, k=1)
+    result, _ = timed(thin, lambda run: 0.02)
+    assert result.bound == "memory"
+    rates = [thin.elements * itemsize / 0.001 / 1e9 for itemsize in (2, 4)]
+    assert [result.copy_gbps, result.baseline_copy_gbps] == pytest.approx(rates)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

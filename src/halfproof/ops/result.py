@@ -34,6 +34,8 @@ class OpResult(Result):
     peak_gflops: float | None = None  # of the peak's product, timed between these samples
     efficiency: float | None = None
     bound: str | None = None  # "memory" or "arithmetic"
+    copy_gbps: float | None = None  # of a copy as large, timed between a race's samples
+    baseline_copy_gbps: float | None = None
     speedup: Speedup | None = None  # over FP32
     nhwc_speedup: Speedup | None = None  # over NCHW
     rivals: dict[str, float | None] = field(default_factory=dict)  # seconds a call, its own first

@@ -17,6 +17,8 @@ _SIGNS_OF_A_MOVE = {
     "core_latency_ns": (2.0, "the latency between them went from {:.0f} to {:.0f} ns"),
     "core_gflops": (1.5, "the slowest went from {:.0f} to {:.0f} GFLOP/s"),
 }
+# If the caches cause a fall past the operators' band, 1.67x, a copy moves nearly as far.
+_CHANGE_IN_A_COPY = 1.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ def slowdowns(old: Row, new: Row, bands: Bands) -> Iterator[Slowdown]:
     then, now = old.get("speedup"), new.get("speedup")
     if then and now and _fell(then, now, kept):
         moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
-        doubt = _cores_moved(old, new) or _best_times_held(old, new, kept)
+        doubt = (
+            _cores_moved(old, new) or _caches_changed(old, new) or _best_times_held(old, new, kept)
+        )
         evidence = f"{name_of(new)}: the speed-up fell from {moved}."
         yield Slowdown("speed-up", evidence, None if _fell(then, now, kept_in_doubt) else doubt)
 
@@ -84,6 +88,17 @@ def _cores_moved(old: Row, new: Row) -> str | None:
             both = old["placement"][reading], new["placement"][reading]
             if max(both) > min(both) * factor:
                 return f"its cores were placed differently, and {words.format(*both)}"
+    return None
+
+
+def _caches_changed(old: Row, new: Row) -> str | None:
+    """A neighbour's use of the cache slows the side that would have fitted, and not the other."""
+    then, now = old.get("copy_gbps"), new.get("copy_gbps")
+    if then and now and then > now * _CHANGE_IN_A_COPY:
+        return f"a plain copy of its size slowed too, from {then:.1f} to {now:.1f} GB/s"
+    then, now = old.get("baseline_copy_gbps"), new.get("baseline_copy_gbps")
+    if then and now and now > then * _CHANGE_IN_A_COPY:
+        return f"a plain copy of FP32's size sped up, from {then:.1f} to {now:.1f} GB/s"
     return None
 
 
