@@ -34,6 +34,20 @@ def test_a_passing_run_prints_the_tables_and_writes_every_file(gate, pytester):
     assert row["extra_info"]["verdict"] == "pass"
 
 
+def test_emulation_on_two_examples_is_not_ranked_against_a_full_pass(gate, pytester):
+    source = SPEED.format("clock.case(0.03, 0.015)") + (
+        "\n@pytest.fixture(autouse=True)\n"
+        "def fake_clock(monkeypatch): clock.install(monkeypatch, native=False)\n"
+    )
+    run = gate(source, "-m", "fp32 or bf16", "--benchmark-json=out.json")
+    run.assert_outcomes(passed=1, skipped=1, deselected=1)
+    rows = json.loads((pytester.path / "out.json").read_text())["benchmarks"]
+    assert {row["params"]["precision"]: row["group"] for row in rows} == {
+        "fp32": "timed, 50 examples a pass",
+        "bf16": "timed, 2 examples a pass",
+    }
+
+
 def test_the_gate_fails_when_bf16_stays_fp32(gate, pytester):
     gate(ACCURACY.format("specimen('autocast_disabled')")).assert_outcomes(failed=1, deselected=2)
     assert causes(pytester) == ["not-low-precision"]

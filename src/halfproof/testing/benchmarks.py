@@ -27,7 +27,7 @@ def install_replay_timer(item: pytest.Item) -> None:
 
 def publish(benchmark: Any, row: Row) -> None:
     samples = row["samples"]
-    benchmark.group = benchmark.group or row.get("op", row["case"])
+    benchmark.group = benchmark.group or _group(row)
     benchmark.params = {
         key: row[key] for key in ("case", "precision", "mode", "backend", "device", "threads")
     }
@@ -37,3 +37,8 @@ def publish(benchmark: Any, row: Row) -> None:
         benchmark.pedantic(lambda: None, rounds=max(len(samples), 1))
     finally:
         _readings.clear()
+
+
+def _group(row: Row) -> str:
+    """pytest-benchmark ranks a group by time alone, and emulation is timed on fewer examples."""
+    return str(row.get("op") or f"{row['case']}, {row['examples']} examples a pass")
