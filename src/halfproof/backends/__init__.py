@@ -36,5 +36,6 @@ BACKENDS = {
 }
 
 
-def prepare(model: nn.Module, variant: Variant) -> Prepared:
-    return BACKENDS[variant.backend].prepare(model, variant)
+def prepare(copy: nn.Module, variant: Variant) -> Prepared:
+    """Changes `copy`, which must be halfproof's own."""
+    return BACKENDS[variant.backend].prepare(copy, variant)

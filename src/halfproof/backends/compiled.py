@@ -8,10 +8,10 @@ from halfproof.crf import CRF
 from halfproof.variant import Variant
 
 
-def prepare(model: nn.Module, variant: Variant) -> native.Prepared:
+def prepare(copy: nn.Module, variant: Variant) -> native.Prepared:
     # Copies of a model share their code, and past a few compilations of it, it silently runs eager.
     torch.compiler.reset()
-    prepared = native.prepare(model, variant)
+    prepared = native.prepare(copy, variant)
     for module in prepared.model.modules():
         if isinstance(module, CRF):  # its loop would be unrolled anew for each sentence length
             module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]

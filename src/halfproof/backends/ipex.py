@@ -5,7 +5,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from torch import nn
 
-from halfproof.backends.lowering import Lowering, inference_copy
+from halfproof.backends.lowering import Lowering
 from halfproof.backends.native import Prepared
 from halfproof.errors import UsageError
 from halfproof.tensors import DTYPES
@@ -23,9 +23,9 @@ def obstacle() -> str | None:
     return None
 
 
-def prepare(model: nn.Module, variant: Variant) -> Prepared:
+def prepare(copy: nn.Module, variant: Variant) -> Prepared:
     if variant.plan:
         raise UsageError("The ipex backend takes no plan: it converts every layer's weights.")
     ipex = import_module("intel_extension_for_pytorch")
-    tuned = ipex.optimize(inference_copy(model), dtype=DTYPES[variant.precision], inplace=True)
+    tuned = ipex.optimize(copy, dtype=DTYPES[variant.precision], inplace=True)
     return Prepared(Lowering(tuned, variant.precision, "autocast"))

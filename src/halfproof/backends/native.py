@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from halfproof.backends.lowering import Lowering, inference_copy
+from halfproof.backends.lowering import Lowering
 from halfproof.variant import Variant
 
 
@@ -18,8 +18,8 @@ class Prepared:
         return self.lowering.model
 
 
-def prepare(model: nn.Module, variant: Variant) -> Prepared:
-    return Prepared(lower(inference_copy(model).to(variant.device), variant, variant.mode))
+def prepare(copy: nn.Module, variant: Variant) -> Prepared:
+    return Prepared(lower(copy.to(variant.device), variant, variant.mode))
 
 
 def lower(copy: nn.Module, variant: Variant, mode: str) -> Lowering:

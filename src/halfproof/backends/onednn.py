@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from halfproof.backends.copies import inference_copy
 from halfproof.backends.encoders import leave_fast_path
 from halfproof.backends.fusion import Fusing
-from halfproof.backends.lowering import inference_copy
 from halfproof.backends.native import Prepared, lower
 from halfproof.backends.plan import Plan
 from halfproof.crf import CRF
@@ -39,7 +39,7 @@ def optimize(
     `halfproof tune`: a linear layer runs each size that is listed there its tuned way.
     """
     layers = {} if tuning is None else load_tuning(tuning)
-    prepared = prepare(model, Variant.of(precision, backend="onednn", plan=plan))
+    prepared = prepare(inference_copy(model), Variant.of(precision, backend="onednn", plan=plan))
     for fallback in prepared.fallbacks:
         warnings.warn(f"halfproof: {fallback}", stacklevel=2)
     for module in prepared.model.modules():
@@ -48,8 +48,8 @@ def optimize(
     return prepared.model
 
 
-def prepare(model: nn.Module, variant: Variant) -> Prepared:
-    copy = inference_copy(model).cpu()
+def prepare(copy: nn.Module, variant: Variant) -> Prepared:
+    copy.cpu()
     fallbacks = {_tune(module, DTYPES[variant.precision]) for module in copy.modules()}
     if any(isinstance(module, PackedLinear) for module in copy.modules()) and library_problem():
         fallbacks.add(f"stock attention and residual sums run: {library_problem()}")

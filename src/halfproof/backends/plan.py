@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from halfproof.backends.lowering import Lowering, inference_copy
+from halfproof.backends.copies import inference_copy
+from halfproof.backends.lowering import Lowering
 from halfproof.choices import MODES, require_one_of
 from halfproof.errors import UsageError
 

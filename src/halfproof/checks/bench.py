@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from halfproof.backends import BACKENDS, prepare
+from halfproof.backends.copies import inference_copy
 from halfproof.backends.lowering import Lowering
 from halfproof.batch import Batch
 from halfproof.case import Case
@@ -36,7 +37,7 @@ class Bench:
 
     def lowering(self, variant: Variant) -> Lowering:
         _free_earlier_copies(self.model)
-        prepared = prepare(self.model, variant)
+        prepared = prepare(inference_copy(self.model), variant)
         self.fallbacks.update(dict.fromkeys(prepared.fallbacks))
         return prepared.lowering
 
