@@ -44,7 +44,7 @@ def inner_runs_stand_alone(monkeypatch):
 @pytest.fixture
 def gate(pytester, monkeypatch):
     """Runs `pytest -m bf16` on tests written with the names in gates.PREAMBLE."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
 
     def run(source, *arguments, own_process=False):
         pytester.makepyfile(test_gate=PREAMBLE + source)
