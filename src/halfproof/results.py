@@ -103,14 +103,6 @@ class Throughput:
     value: float
 
 
-@dataclass(frozen=True)
-class Placement:
-    """Where the threads' cores were during a race."""
-
-    core_latency_ns: float  # for a cache line to pass from one thread to the next
-    core_gflops: float  # the slowest thread's FP32 arithmetic, while all are busy
-
-
 @dataclass(frozen=True, kw_only=True)
 class SpeedResult(Result):
     kind = "speed"
@@ -120,7 +112,6 @@ class SpeedResult(Result):
     speedup: Speedup | None = None
     samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a pass
     baseline_samples: tuple[float, ...] = field(default=(), repr=False)
-    placement: Placement | None = None
 
 
 def strict_json(value: Any) -> Any:

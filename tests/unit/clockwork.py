@@ -13,9 +13,7 @@ class Clock:
     def __call__(self):
         return self.now
 
-    def install(self, monkeypatch, native=True, probed=False):
-        if not probed:  # a move of the real cores would excuse a slowdown on this clock
-            monkeypatch.setattr("halfproof.measure.placement.library_problem", lambda: "not probed")
+    def install(self, monkeypatch, native=True):
         monkeypatch.setattr("halfproof.measure.timing.clock", self)
         monkeypatch.setattr(
             "halfproof.measure.machine.is_native", lambda p, _: native or p == "fp32"

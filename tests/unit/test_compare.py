@@ -90,62 +90,6 @@ def test_a_few_stalls_in_the_baseline_do_not_hide_a_fall_in_efficiency(compare, 
     assert compare([old], [gemm(90, samples=[2.0] * 10)])["kinds"] == kinds
 
 
-def placed(latency=27, gflops=110):
-    return {"placement": {"core_latency_ns": latency, "core_gflops": gflops}}
-
-
-def copying(ratio, own, fp32):
-    return gemm(speedup=timed(ratio)["speedup"], copy_gbps=own, baseline_copy_gbps=fp32)
-
-
-def raced(fp32, low):
-    return {"baseline_samples": [fp32, 2 * fp32], "samples": [3 * low, low]}
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "doubt"),
-    [
-        (timed(1.74, **placed()), timed(1.47, **placed(160)), "them went from 27 to 160 ns"),
-        (timed(1.74, **placed(160)), timed(1.47, **placed()), "them went from 160 to 27 ns"),
-        (timed(1.74, **placed()), timed(1.47, **placed(gflops=55)), "from 110 to 55 GFLOP/s"),
-        (timed(2.43, **raced(93, 46)), timed(1.9, **raced(80, 41)), "went from 2.02x to 1.95x"),
-        (gemm(**placed()), gemm(90, **placed(160)), "placed differently"),
-        (gemm(bound="memory"), gemm(90, bound="memory"), "bound by memory"),
-        (gemm(), gemm(90, samples=[1.0]), "one sample"),
-        (copying(2.6, 90, 50), copying(1.3, 50, 45), "slowed too, from 90.0 to 50.0 GB/s"),
-        (copying(2.1, 50, 19), copying(1.1, 61, 39), "sped up, from 19.0 to 39.0 GB/s"),
-    ],
-)
-def test_a_fall_that_the_machine_may_have_caused_is_a_note(compare, old, new, doubt):
-    found = compare([old], [new])
-    assert found["kinds"] == []
-    assert "fell from" in found["notes"][-1]
-    assert doubt in found["notes"][-1]
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        (timed(1.74, **placed()), timed(1.45, **placed(37, 90))),  # the same place
-        (timed(1.74), timed(1.45, **placed(160))),  # nothing says where it was
-        (timed(1.74, **placed()), timed(1.25, **placed(160))),  # more than a move explains
-        (timed(2, **raced(80, 40)), timed(1.67, **raced(80, 48))),
-        (timed(2, **raced(80, 40)), timed(1.67, **raced(120, 72))),  # on a slow night
-        (timed(2, **raced(120, 60)), timed(1.67, **raced(80, 48))),  # on a fast one
-        (timed(2, **raced(80, 40)), timed(1.4, **raced(80, 40))),  # most calls stall
-        (gemm(), gemm(36, samples=[1.0])),
-        (copying(2.6, 90, 50), copying(1.3, 65, 70)),  # the copies held
-        (copying(2.6, 50, 50), copying(1.3, 90, 25)),  # they moved in its favour
-        (copying(2.6, None, None), copying(1.3, 20, 90)),
-        (copying(2.6, 90, 50), copying(0.5, 50, 50)),
-        (gemm(bound="arithmetic"), gemm(90, bound="arithmetic")),
-        (gemm(bound="memory", **placed()), gemm(36, bound="memory", **placed(160))),
-    ],
-)
-def test_the_machine_is_no_excuse_for_these(compare, old, new):
-    assert len(compare([old], [new])["flags"]) == 1
-
-
 def test_it_says_what_changed_around_the_run(compare):
     upgraded = MACHINE | {"versions": {"torch": "2.14.0"}}
     old, new = ([scored(data_fingerprint=digest)] for digest in ("aa", "bb"))

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import halfproof as hp
-from halfproof.ops.peak import plain_copy
 
 both = pytest.mark.parametrize("precision", ["bf16", "fp16"])
 
@@ -104,18 +103,3 @@ def test_a_users_function(function, cause):
 def test_a_broken_reference_is_the_users_to_mend():
     with pytest.raises(hp.UsageError, match="the reference fails in float64"):
         hp.check_op(hp.Activation("mine", F.relu, lambda x: x.nothing), "bf16")
-
-
-@pytest.mark.parametrize(("most", "sizes"), [(2**27, [4000, 2000]), (6000, [3000, 2000])])
-def test_a_timed_activation_is_paced_by_a_copy_of_each_sides_size(monkeypatch, most, sizes):
-    copied = []
-
-    def recorded(size, device):
-        copied.append(size)
-        return plain_copy(size, device)
-
-    monkeypatch.setattr("halfproof.ops.pace.plain_copy", recorded)
-    monkeypatch.setattr("halfproof.ops.pace.COPY_BYTES", most)
-    result = hp.check_op(replace(hp.ACTIVATIONS["relu"], shape=(10, 100)), "bf16", timed=True)
-    assert copied == sizes
-    assert min(result.copy_gbps, result.baseline_copy_gbps) > 0

@@ -207,15 +207,8 @@ def timed(planted, monkeypatch):
     for module in ("budget", "check"):
         monkeypatch.setattr(f"halfproof.ops.{module}.perf_counter", clock)
 
-    def at_half_speed():
-        clock.now += 0.002
-
-    def a_millisecond():
-        clock.now += 0.001
-
-    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(at_half_speed, 10**6, 0.001))
+    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: Peak(print, 10**6, 0.001))
     monkeypatch.setattr("halfproof.ops.peak._bandwidth", lambda *_: 1e9)
-    monkeypatch.setattr("halfproof.ops.pace.plain_copy", lambda size, _: a_millisecond)
 
     def check(op, seconds, precision="bf16", **options):
         def ticking(run, stock):
@@ -236,34 +229,11 @@ def test_rates_and_ratios(timed):
         assert (result.verdict, result.speedup.limit, result.bound) == ("pass", None, "arithmetic")
         assert (result.speedup.value, result.nhwc_speedup.value) == pytest.approx((2, 3))
         assert result.gflops == pytest.approx(CONVOLUTION.flops / each / 1e9)
-        assert (result.efficiency, result.peak_gflops) == pytest.approx((2 * result.gflops, 0.5))
-        assert (result.copy_gbps, result.baseline_copy_gbps) == (None, None)
+        assert (result.efficiency, result.peak_gflops) == pytest.approx((result.gflops, 1))
 
 
-def test_a_race_that_memory_decides_times_a_copy_of_each_sides_size(timed):
-    thin = replace(GEMM, k=1)
-    result, _ = timed(thin, lambda run: 0.02)
-    assert result.bound == "memory"
-    rates = [thin.elements * itemsize / 0.001 / 1e9 for itemsize in (2, 4)]
-    assert [result.copy_gbps, result.baseline_copy_gbps] == pytest.approx(rates)
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_slow_spell_leaves_the_efficiency_as_it_was(planted, timed, monkeypatch, precision):
-    clock = Clock().install(monkeypatch)
-
-    def tick(seconds):
-        clock.now += seconds * (2 if 0.1 < clock.now % 0.5 < 0.45 else 1)
-
-    def running(run, stock):
-        tick(0.01)
-        return stock()
-
-    top = Peak(lambda: tick(0.01), GEMM.flops, 0.01)
-    monkeypatch.setattr("halfproof.ops.peak._peak", lambda *_: top)
-    result = planted(GEMM, precision, running, timed=True)
-    assert result.gflops == pytest.approx(top.rate / 2e9)
-    assert result.efficiency == pytest.approx(1)
+def test_a_thin_product_is_bound_by_memory(timed):
+    assert timed(replace(GEMM, k=1), lambda run: 0.02)[0].bound == "memory"
 
 
 @pytest.mark.parametrize("min_speedup", [None, 0.1])
@@ -275,11 +245,11 @@ def test_samples_that_disagree_are_outnumbered(timed, precision, min_speedup, st
     calls = count()
 
     def seconds(run):
-        return 0.05 if run.dtype == DTYPES[precision] and next(calls) in stalled else 0.01
+        return 0.1 if run.dtype == DTYPES[precision] and next(calls) in stalled else 0.02
 
     result, _ = timed(GEMM, seconds, precision, min_speedup=min_speedup)
     assert len(result.samples) == samples
-    assert result.gflops == pytest.approx(GEMM.flops / 0.01 / 1e9)
+    assert result.gflops == pytest.approx(GEMM.flops / 0.02 / 1e9)
 
 
 def test_speed_is_judged_only_when_there_is_a_limit(timed):

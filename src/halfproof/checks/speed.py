@@ -26,7 +26,6 @@ from halfproof.judge.speed import Speedup, judge_speed, median_ratio
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
 from halfproof.measure.audit import Audit
-from halfproof.measure.placement import PlacementProbe
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.measure.timing import Stopwatch, interleave, time_alone, warm_up
 from halfproof.results import SpeedResult, Throughput
@@ -118,7 +117,6 @@ def _race(
     own_fp32 = Variant("fp32", backend=variant.backend, device=variant.device)
     baseline = bench.runner(own_fp32) if is_low and is_tuned else native
     stopwatches = Stopwatch(baseline, batches), Stopwatch(candidate, batches)
-    probe = PlacementProbe(native.device)
     warm_up(*stopwatches)
     if emulated:
         budget = _EMULATED_BUDGET
@@ -130,7 +128,7 @@ def _race(
             f"{speedup.value:.2f}x FP32's speed on {examples} examples.",
         )
     else:
-        race = probe.kept_beside(interleave(*stopwatches, budget))
+        race = interleave(*stopwatches, budget)
         ruling, speedup, pairs = judge_speed(race, min_speedup, _WIDEST_INTERVAL)
 
     baseline_samples, candidate_samples = zip(*pairs, strict=True)
@@ -146,7 +144,6 @@ def _race(
         speedup=speedup,
         samples=candidate_samples,
         baseline_samples=baseline_samples,
-        placement=probe.typical(),
     )
 
 

@@ -1,6 +1,5 @@
 """The fastest that this machine is seen to multiply and to move memory."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,7 +20,7 @@ _SIZES = {
     "cuda": [(8192, 8192, 8192)],
     "emulated": [(192, 192, 192)],
 }
-COPY_BYTES = 128 * 2**20  # more than any last-level cache that one process gets
+_COPY_BYTES = 128 * 2**20  # more than any last-level cache that one process gets
 _SECONDS = 2.0
 
 
@@ -48,12 +47,6 @@ def bound(op: Product, precision: str, device: torch.device) -> str:
     return "memory" if moving > op.flops / peak(precision, device).rate else "arithmetic"
 
 
-def plain_copy(size: int, device: torch.device) -> Call:
-    """From one buffer of `size` bytes to another."""
-    source = filled([math.ceil(size / 4)], torch.float32, device, seed=0)
-    return partial(torch.zeros_like(source).copy_, source)
-
-
 @cache
 def _peak(precision: str, device: torch.device, threads: int) -> Peak:
     products: dict[Call, int] = {}  # with their flops
@@ -70,4 +63,6 @@ def _peak(precision: str, device: torch.device, threads: int) -> Peak:
 
 @cache
 def _bandwidth(device: torch.device, threads: int) -> float:
-    return 2 * COPY_BYTES / best_times([plain_copy(COPY_BYTES, device)], device, _SECONDS)[0]
+    source = filled([_COPY_BYTES // 4], torch.float32, device, seed=0)
+    copy = partial(torch.zeros_like(source).copy_, source)
+    return 2 * _COPY_BYTES / best_times([copy], device, _SECONDS)[0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from halfproof.judge.speed import Speedup
-from halfproof.results import Placement, Result
+from halfproof.results import Result
 
 
 @dataclass(frozen=True)
@@ -31,17 +31,14 @@ class OpResult(Result):
     special_values: dict[str, str] = field(default_factory=dict)
 
     gflops: float | None = None
-    peak_gflops: float | None = None  # of the peak's product, timed between these samples
+    peak_gflops: float | None = None
     efficiency: float | None = None
     bound: str | None = None  # "memory" or "arithmetic"
-    copy_gbps: float | None = None  # of a copy as large, timed between a race's samples
-    baseline_copy_gbps: float | None = None
     speedup: Speedup | None = None  # over FP32
     nhwc_speedup: Speedup | None = None  # over NCHW
     rivals: dict[str, float | None] = field(default_factory=dict)  # seconds a call, its own first
     samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a call
     baseline_samples: tuple[float, ...] = field(default=(), repr=False)
-    placement: Placement | None = None
 
     def _details(self) -> list[str]:
         return [f"Known: {finding}" for finding in self.findings]

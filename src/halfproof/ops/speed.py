@@ -14,12 +14,10 @@ from halfproof.judge.speed import Pair, Speedup, judge_speed, until_steady
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.kernels.recycler import memory_recycled
 from halfproof.measure import machine
-from halfproof.measure.placement import PlacementProbe
 from halfproof.measure.timing import sample_alone
 from halfproof.ops.activation import Activation
 from halfproof.ops.budget import Budget, Run, allocate, estimate_seconds, gigabytes_held
 from halfproof.ops.operands import filled
-from halfproof.ops.pace import ArithmeticPace, MemoryPace
 from halfproof.ops.peak import bound, peak
 from halfproof.ops.racing import Call, race, stopwatch, unjudged
 from halfproof.ops.rivals import time_rivals
@@ -44,15 +42,12 @@ def time_activation(
     fp32, low = (
         _shifting_inputs(op, dtype, device) for dtype in (torch.float32, DTYPES[variant.precision])
     )
-    probe = PlacementProbe(device)
     with memory_recycled(device) as warnings:
         # The whole budget: the sweep is quick, unless it had to wait for the kernels to build.
         pairs = race(_on_each(op, fp32), _on_each(op, low), device, budget.seconds)
-        touched = 2 * math.prod(op.shape)
-        ruling, evidence = _beside_copies(probe.kept_beside(pairs), touched, variant, min_speedup)
+        ruling, evidence = _beside_fp32(pairs, min_speedup)
         if op.rivals:
             evidence |= time_rivals({"This": op.function, **op.rivals}, low[0])
-    evidence["placement"] = probe.typical()
     evidence["warnings"] = warnings + evidence.get("warnings", ())
     if not machine.is_native(variant.precision, device):
         reason = f"this {device.type} only emulates {variant.precision}, so its time is only shown."
@@ -81,31 +76,25 @@ def time_product(
         reason = f"this {device.type} only emulates {precision}, so it is not timed."
         return Ruling(Cause.NO_HARDWARE, reason), {}
 
-    pace = ArithmeticPace(peak(precision, device), device)
     with budget.paused():
-        probe, bound_by = PlacementProbe(device), bound(op, precision, device)
+        peak_gflops, bound_by = peak(precision, device).rate / 1e9, bound(op, precision, device)
     is_convolution = isinstance(op, Convolution)
     seconds = budget.left * (0.6 if is_convolution else 1)  # the rest is for the other layout
     if precision != "fp32" and (pairs := _race(op, "fp32", run, first, variant, budget, seconds)):
-        pairs = pace.kept_beside(probe.kept_beside(pairs))
-        if bound_by == "memory":
-            ruling, evidence = _beside_copies(pairs, op.elements, variant, min_speedup)
-        else:
-            ruling, evidence = _beside_fp32(pairs, min_speedup)
+        ruling, evidence = _beside_fp32(pairs, min_speedup)
         del pairs  # and with them FP32's operands
     else:
         ruling = _unraced(precision, min_speedup)
         spare = seconds - 3 * first
         samples = sample_alone(stopwatch(run, device), spare) if spare > 0 else [first]
-        watched = pace.kept_beside(probe.kept_beside(samples))
-        evidence = {"samples": tuple(until_steady(watched, _WIDEST_INTERVAL))}
+        evidence = {"samples": tuple(until_steady(samples, _WIDEST_INTERVAL))}
     if isinstance(op, Convolution):
         evidence["nhwc_speedup"] = _nhwc_speedup(op, run, first, variant, budget)
 
     gflops = op.flops / median(evidence["samples"]) / 1e9
-    share = pace.efficiency(op.flops, evidence["samples"])
-    evidence |= {"gflops": gflops, "peak_gflops": gflops / share, "efficiency": share}
-    evidence |= {"bound": bound_by, "placement": probe.typical()}
+    share = gflops / peak_gflops
+    evidence |= {"gflops": gflops, "peak_gflops": peak_gflops}
+    evidence |= {"efficiency": share, "bound": bound_by}
     reason = f"it runs at {gflops:,.1f} GFLOP/s, {share:.0%} of the peak; {ruling.reason}"
     return replace(ruling, reason=reason), evidence
 
@@ -137,18 +126,6 @@ def _beside_fp32(pairs: Iterator[Pair], min_speedup: float | None) -> Judged:
         ruling, speedup, drawn = judge_speed(pairs, min_speedup, _WIDEST_INTERVAL)
     baseline, samples = zip(*drawn, strict=True)
     return ruling, {"speedup": speedup, "samples": samples, "baseline_samples": baseline}
-
-
-def _beside_copies(
-    pairs: Iterator[Pair], elements: int, variant: Variant, min_speedup: float | None
-) -> Judged:
-    """For a race that the caches decide. It also times a plain copy of each side's size."""
-    fp32, low = (
-        MemoryPace(elements, DTYPES[precision], torch.device(variant.device))
-        for precision in ("fp32", variant.precision)
-    )
-    ruling, evidence = _beside_fp32(low.kept_beside(fp32.kept_beside(pairs)), min_speedup)
-    return ruling, evidence | {"copy_gbps": low.gbps(), "baseline_copy_gbps": fp32.gbps()}
 
 
 def _unraced(precision: str, min_speedup: float | None) -> Ruling:

@@ -27,18 +27,13 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
     notes = [] if old["complete"] else ["The baseline is incomplete, so it vouches for less."]
     if (then := began(old)) and (now := began(new)) and now < then:
         notes.append("The new run is older than its baseline.")
-    doubts: list[str] = []
     for key, row in after.items():
         flags += _new_failure(before.get(key), row, same_hardware)
         if key in before:
             flags += _no_longer_judged(before[key], row, same_hardware)
             flags += _score_falls(before[key], row)
         if key in before and same_hardware:
-            for fall in slowdowns(before[key], row, bands):
-                if fall.doubt:
-                    doubts.append(f"{fall.evidence} It is not flagged: {fall.doubt}.")
-                else:
-                    flags.append((fall.kind, fall.evidence))
+            flags += [(fall.kind, fall.evidence) for fall in slowdowns(before[key], row, bands)]
     for (names, repeat), row in before.items():
         counterpart = names, repeat if same_hardware else 1  # fewer cores, fewer thread counts
         if counterpart not in after and row["verdict"] != Verdict.SKIPPED:
@@ -60,7 +55,7 @@ def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Compar
         "baseline": baseline,
         "flags": [{"kind": kind, "message": message} for kind, message in flags],
         "changes": _changes(old, new),
-        "notes": notes + doubts,
+        "notes": notes,
     }
 
 
