@@ -1,0 +1,2 @@
+- {op: gemm, label: dense, m: 48, n: 16, k: 32, transpose: TN}
+- {op: convolution, label: stem, input: [2, 4, 8, 8], filter: [8, 4, 3, 3], pad: [1, 1], layout: NHWC}
