@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from halfproof.kernels.build import _built_library
+
 CHECK = """
 import json, torch, halfproof as hp
 from halfproof.measure.machine import describe_machine
@@ -46,3 +48,18 @@ def test_without_a_working_compiler_stock_runs_and_the_row_and_header_say_so(tmp
     assert fallback.startswith("stock GRU runs: the kernels could not be built")
     assert compiler in fallback
     assert fallback in report.split("\n\n")[0]
+
+
+@pytest.mark.parametrize("damaged", [b"", b"a lib", b"a librarx", b"a library\0"])
+def test_a_damaged_library_is_built_again_and_an_intact_one_is_not(tmp_path, monkeypatch, damaged):
+    compiler = tmp_path / "compiler"
+    compiler.write_text(
+        f'#!/bin/sh\necho run >> "{tmp_path}/runs"\nfor last; do :; done\n'
+        'printf "a library" > "$last"\n'
+    )
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    monkeypatch.setenv("HALFPROOF_CACHE", str(tmp_path / "a [cache]"))
+    _built_library().write_bytes(damaged)
+    assert [_built_library().read_bytes() for _ in range(2)] == [b"a library"] * 2
+    assert (tmp_path / "runs").read_text() == "run\n" * 2

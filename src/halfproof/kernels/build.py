@@ -39,22 +39,35 @@ def _built_library() -> Path:
     recipe = [command, torch.__version__, torch.version.git_version, platform.machine()]
     key = hashlib.sha256(repr(recipe).encode() + b"".join(map(Path.read_bytes, sources)))
     folder = Path(os.environ.get("HALFPROOF_CACHE") or user_cache_path("halfproof")) / "kernels"
-    library = folder / f"{key.hexdigest()[:16]}.so"
-    if library.exists():
+    stem = folder / key.hexdigest()[:16]
+    if library := _intact_library(stem):
         return library
 
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            partial, log = library.with_suffix(".partial"), library.with_suffix(".log")
-            with log.open("wb") as output:
-                compiled = subprocess.run(
-                    [*command, "-o", partial.absolute()], cwd=_HERE, stdout=output, stderr=output
-                )
-            if compiled.returncode:
-                raise OSError(f"{command[0]} failed; see {log}")
-            partial.replace(library)
-    return library
+    with FileLock(stem.with_suffix(".lock")):
+        return _intact_library(stem) or _compiled(command, stem)
+
+
+def _intact_library(stem: Path) -> Path | None:
+    """Loading a damaged one would kill the process, so each has its digest in its name."""
+    cached = stem.parent.glob(f"{stem.name}-*.so")
+    return next((library for library in cached if library == _name_for(library, stem)), None)
+
+
+def _name_for(library: Path, stem: Path) -> Path:
+    digest = hashlib.sha256(library.read_bytes()).hexdigest()[:16]
+    return stem.with_name(f"{stem.name}-{digest}.so")
+
+
+def _compiled(command: list[str], stem: Path) -> Path:
+    partial, log = stem.with_suffix(".partial"), stem.with_suffix(".log")
+    with log.open("wb") as output:
+        compiled = subprocess.run(
+            [*command, "-o", partial.absolute()], cwd=_HERE, stdout=output, stderr=output
+        )
+    if compiled.returncode:
+        raise OSError(f"{command[0]} failed; see {log}")
+    return partial.replace(_name_for(partial, stem))
 
 
 def _compile_command() -> list[str]:
