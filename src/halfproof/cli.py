@@ -3,11 +3,14 @@
 import argparse
 import io
 import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from importlib.metadata import version
 
 from halfproof.commands import check, compare, ops, report, score, suite, tune
-from halfproof.errors import UsageError, describe_exit
+from halfproof.errors import INTERRUPTED, UsageError, describe_exit
+from halfproof.text import EscapingStream, printable_lines
 
 COMMANDS = {
     "suite": suite,
@@ -24,21 +27,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words[:1] == ["suite"]:
         words.insert(1, "--")  # the options are pytest's
-    args = _parser().parse_args(words)
+    with redirect_stderr(EscapingStream(sys.stderr)):
+        args = _parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return COMMANDS[args.command].run(args)
-    except UsageError as error:
-        print(f"halfproof: {error}", file=sys.stderr)
-        return 2
+        return _run(args)
     except KeyboardInterrupt:
-        return 130
-    except Exception:
-        raise
-    except BaseException as request:  # its status would pass for a verdict
-        print(f"halfproof: There is no verdict: {describe_exit(request)}", file=sys.stderr)
-        return 2
+        return INTERRUPTED
+    except (UsageError, OSError) as error:
+        complaint = str(error)
+    except Exception:  # Python's status for it, 1, would pass for a verdict
+        complaint = f"There is no verdict.\n{traceback.format_exc().rstrip()}"
+    except BaseException as request:
+        complaint = f"There is no verdict: {describe_exit(request)}"
+    with suppress(OSError):  # it may be on the full disk too
+        print(printable_lines(f"halfproof: {complaint}"), file=sys.stderr)
+    return 2
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Standard error is left as it is: progress bars, and the model's own output, go there."""
+    try:
+        with redirect_stdout(EscapingStream(sys.stdout)):
+            return COMMANDS[args.command].run(args)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            sys.stdout.close()  # or Python would try again on its way out, and exit 120
+            raise
 
 
 def _parser() -> argparse.ArgumentParser:

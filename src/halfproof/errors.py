@@ -5,9 +5,16 @@ import sysconfig
 import traceback
 from types import FrameType
 
+from halfproof.text import printable_lines
+
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
 
 class UsageError(ValueError):
     """A bad model, data set, file or argument. The message names the cause."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 def describe_exit(request: BaseException) -> str:

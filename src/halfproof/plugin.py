@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import pytest
@@ -18,6 +18,7 @@ from halfproof.testing.requirements import REQUIRABLE
 from halfproof.testing.rows import RUN_PLUGIN, attach, has_trials
 from halfproof.testing.run import Run
 from halfproof.testing.startup import Startup
+from halfproof.text import printable, printable_lines
 
 if TYPE_CHECKING:
     from halfproof.testing.trial import OpTrial, Trial
@@ -53,7 +54,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=[],
         metavar="NAMES",
         help="fail if these precisions or devices had no test, or a skipped one; "
-        "with baseline, if that is missing",
+        "with baseline, if that is missing; with none, let CI pass where the hardware skips speed",
     )
     add(
         "--halfproof-allow-inconclusive",
@@ -88,6 +89,9 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         return (yield)
     except SystemExit as request:
         raise pytest.UsageError(describe_exit(request)) from request
+    except OSError as error:  # as when pytest has no room to capture output in
+        print(printable(f"halfproof: pytest could not start: {error}"), file=sys.stderr)
+        raise SystemExit(pytest.ExitCode.INTERRUPTED) from error
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -119,16 +123,20 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if getattr(config, "workerinput", {}).get("workerid") == "gw0" and has_trials(session):
         outputs = Outputs(config.option, config.invocation_params.dir)
         if not (outputs.expected or outputs.only_listing):
-            with suppress(OSError):  # the controller reports it
-                outputs.open(new_document({}, [], complete=False, notes=[IF_KILLED]))
+            outputs.leave(new_document({}, [], complete=False, notes=[IF_KILLED]))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
-    item: pytest.Item,
+    item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     attach(item, report)
+    # A traceback quotes what the model raised. An assertion's may hold pytest's own colours.
+    raised = call.excinfo and not call.excinfo.errisinstance(AssertionError)
+    if raised and report.failed and item.get_closest_marker("halfproof"):
+        escaped = printable_lines(report.longreprtext)
+        report.longrepr = report.longrepr if escaped == report.longreprtext else escaped
     return report
 
 

@@ -1,10 +1,12 @@
-"""Progress on standard error."""
+"""Long work: its progress on standard error, and what is left of it after Ctrl-C."""
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
+
+Step = TypeVar("Step")
 
 
 def progress_bar(
@@ -14,3 +16,14 @@ def progress_bar(
     return tqdm(
         items, label, total, leave=False, mininterval=seconds_between_updates, disable=not shown
     )
+
+
+def until_interrupted(steps: Iterable[Step]) -> tuple[list[Step], bool]:
+    """Those that finished, and whether that is all of them."""
+    finished = []
+    try:
+        for step in steps:
+            finished.append(step)
+    except KeyboardInterrupt:
+        return finished, False
+    return finished, True

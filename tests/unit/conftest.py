@@ -37,7 +37,7 @@ def same_random_numbers():
 @pytest.fixture(autouse=True)
 def inner_runs_stand_alone(monkeypatch):
     """The runs that these tests start are neither the CI job's own nor xdist's workers."""
-    for name in ("GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
+    for name in ("CI", "GITHUB_STEP_SUMMARY", "PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT"):
         monkeypatch.delenv(name, raising=False)
 
 

@@ -33,3 +33,8 @@ def results(pytester, folder="halfproof-report"):
 
 def causes(pytester):
     return [row["cause"] for row in results(pytester)["results"]]
+
+
+def headline(pytester):
+    first_line = (pytester.path / "halfproof-report/report.md").read_text().splitlines()[0]
+    return first_line.removeprefix("## halfproof: ")

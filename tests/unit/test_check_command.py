@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import sys
+from unittest.mock import Mock
 
 import pytest
 from clockwork import Clock
@@ -129,3 +130,22 @@ def test_a_waiver_that_its_case_no_longer_needs_is_noted(
     status, output, _ = halfproof(f"check {__name__}:quick --json {options}")
     assert status == 0
     assert re.findall(r"entry \d", " ".join(json.loads(output)["notes"])) == noted
+
+
+@pytest.mark.parametrize(
+    ("interrupted", "kept"), [("accuracy.run_accuracy", []), ("speed.run_speed", ["pass"])]
+)
+def test_ctrl_c_keeps_the_finished_rows(halfproof, monkeypatch, interrupted, kept):
+    monkeypatch.setattr(f"halfproof.checks.{interrupted}", Mock(side_effect=KeyboardInterrupt))
+    status, output, _ = halfproof("check my_cases:healthy --json")
+    document = json.loads(output)
+    assert (status, document["complete"]) == (130, False)
+    assert [row["verdict"] for row in document["results"]] == kept
+    assert "The run is incomplete" in halfproof("check my_cases:healthy")[1]
+
+
+def test_ctrl_c_while_timing_keeps_the_diagnosis_and_its_plan(halfproof, monkeypatch):
+    monkeypatch.setattr("halfproof.checks.speed.run_speed", Mock(side_effect=KeyboardInterrupt))
+    status, output, _ = halfproof("check my_cases:faulty --mode cast --diagnose --save-plan p.json")
+    assert (status, list(hp.Plan.load("p.json").keep_fp32)) == (130, ["layers.2"])
+    assert "Keep in FP32" in output

@@ -1,6 +1,7 @@
 import json
 import shlex
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -104,3 +105,20 @@ def test_a_speed_limit_for_fp32_alone_is_refused(tmp_path, capsys):
     (tmp_path / "ops.yaml").write_text("- {op: gemm, m: 8, n: 8, k: 8}")
     assert main(["ops", str(tmp_path / "ops.yaml"), "--precision=fp32", "--min-speedup=50"]) == 2
     assert "--min-speedup is over FP32" in capsys.readouterr().err
+
+
+def test_ctrl_c_keeps_the_finished_rows(ops, monkeypatch, capsys):
+    first = hp.check_op(Gemm(m=8, n=9, k=10), "bf16")
+    check = Mock(side_effect=[first, KeyboardInterrupt] * 2)
+    monkeypatch.setattr("halfproof.ops.check.check_op", check)
+    status, rows = ops("sizes.yaml")
+    assert (status, [row["verdict"] for row in rows]) == (130, ["pass"])
+    assert main(["ops", "sizes.yaml"]) == 130
+    assert "Verdicts: 1 pass.\nThe run is incomplete" in capsys.readouterr().out
+
+
+def test_operators_that_are_right_but_emulated_say_so(ops, monkeypatch, capsys):
+    monkeypatch.setattr("halfproof.measure.machine.is_native", lambda name, _: name == "fp32")
+    assert main(["ops", "sizes.yaml", "--match=twice"]) == 0
+    last_line = capsys.readouterr().out.splitlines()[-1]
+    assert last_line == "Accuracy passes. Speed was not judged: this CPU emulates BF16."

@@ -78,6 +78,11 @@ def test_the_page_answers_first_with_failures_on_top_and_fetches_nothing(report,
         ([scored(), failing(timed(), "noisy", "inconclusive")], {}, "The gate is not settled."),
         ([failing(timed(), "not-timed", "skipped")], {}, "Nothing was judged."),
         ([], {"machine": {}}, "Nothing was judged."),
+        (
+            [scored(), failing(timed(), "not-timed", "skipped")],
+            {},
+            "Accuracy passes. Speed was not",
+        ),
     ],
 )
 def test_the_headline(report, tmp_path, rows, more, headline):

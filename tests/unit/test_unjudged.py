@@ -1,7 +1,7 @@
 """A trial that proved nothing, or never ran, does not pass unseen."""
 
 import pytest
-from gates import ACCURACY, HEALTHY, results
+from gates import ACCURACY, HEALTHY, headline, results
 
 LAST = "\n{}\n@on_cpu(specimen('plain_bf16'))\ndef test_last({}):\n    {}\n"
 FIXTURE = "\n@pytest.fixture\ndef weights():\n    {}\n"
@@ -35,6 +35,7 @@ def test_a_trial_without_a_verdict_is_noted_and_fails_if_required(gate, pytester
     (note,) = results(pytester)["notes"]
     assert "test_last" in note
     assert note.endswith(ending)
+    assert headline(pytester) == "Accuracy passes. Speed passes. 1 test ended without a verdict."
     assert gate(HEALTHY + more, "--halfproof-require=bf16").ret == 1
     (problem,) = results(pytester)["problems"]
     assert problem.startswith("bf16 is required, but test_gate.py::test_last")
@@ -50,6 +51,39 @@ def test_a_trial_without_a_verdict_is_noted_and_fails_if_required(gate, pytester
 )
 def test_a_run_that_leaves_between_trials_is_incomplete(gate, pytester, source):
     assert (gate(source).ret, results(pytester)["complete"]) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("more", "option", "ending"),
+    [
+        (LAST.format("", "trial", "trial.assert_accuracy(); pytest.skip()"), "-q", "a verdict."),
+        ("", "--benchmark-skip", "1 test ended without a verdict."),
+        ("", "--benchmark-disable", "Speed was not judged: timing is off."),
+        ("", "--halfproof-baseline=gone.json", "Nothing was compared: there is no baseline."),
+        ("", "test_skipped.py test_gate.py", "A file of tests was skipped."),
+        pytest.param(
+            LAST.format(
+                "",
+                "trial, subtests",
+                "trial.assert_accuracy()\n    with subtests.test(): pytest.skip()",
+            ),
+            "-q",
+            "1 test ended without a verdict.",
+            marks=pytest.mark.skipif(pytest.version_tuple < (9,), reason="it has no subtests"),
+        ),
+    ],
+    ids=["half a test", "speed tests", "timing", "the baseline", "a file", "a subtest"],
+)
+def test_no_kind_of_skip_reads_as_a_gate_that_passes(gate, pytester, more, option, ending):
+    if "test_skipped" in option:
+        pytester.makepyfile(
+            test_skipped="import pytest, halfproof\npytest.importorskip('gone')\ndef test(trial): 0"
+        )
+    run = gate(HEALTHY + more, *option.split())
+    assert run.ret == 0
+    assert headline(pytester).startswith("Accuracy passes.")
+    assert headline(pytester).endswith(ending)
+    assert headline(pytester) in run.outlines
 
 
 def test_xfail_does_not_stand_in_for_allow_inconclusive(gate):

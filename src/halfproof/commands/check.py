@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import warnings
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from halfproof.commands.hub_options import (
     case_from_arguments,
     reproducing_arguments,
 )
-from halfproof.errors import UsageError
+from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.judge.verdicts import Verdict, exit_status
 from halfproof.report.document import new_document, to_json
 from halfproof.settings import find_settings
@@ -59,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from halfproof.measure.machine import describe_machine
     from halfproof.measure.shards import Shard
+    from halfproof.progress import until_interrupted
     from halfproof.report.render import terminal
 
     variant, settings, shard = _variant(args), find_settings(Path.cwd()), Shard.from_environment()
@@ -77,15 +79,16 @@ def run(args: argparse.Namespace) -> int:
         trial = variant.names(case.name)
         args.max_drop = args.max_drop or settings.limit("max-drop", trial) or 0.01
         args.min_speedup = args.min_speedup or settings.limit("min-speedup", trial) or 1.0
-        results, diagnosis = _check(case, variant, args, shard)
+        steps, complete = until_interrupted(_check(case, variant, args, shard))
     if shard.rank:
-        return 0  # the first rank answers for all
+        return 0 if complete else INTERRUPTED  # the first rank answers for all
 
-    results = [replace(result, waiver=settings.waiver(result.to_dict())) for result in results]
+    diagnosis = steps[-1][1] if steps else None
+    results = [replace(result, waiver=settings.waiver(result.to_dict())) for result, _ in steps]
     rows = [result.to_dict() for result in results]
     # A waiver may be for another case, or for the check that --only leaves out.
-    notes = [] if args.only else list(settings.naming(case.name).unused(rows))
-    document = new_document(describe_machine(), rows, complete=True, notes=notes)
+    notes = [] if args.only or not complete else list(settings.naming(case.name).unused(rows))
+    document = new_document(describe_machine(), rows, complete=complete, notes=notes)
     if diagnosis:
         document["results"][0]["diagnosis"] = diagnosis.to_dict()
     if args.json:
@@ -94,6 +97,8 @@ def run(args: argparse.Namespace) -> int:
         print(terminal(document), *([results[0], diagnosis] if diagnosis else results), sep="\n\n")
     if diagnosis and diagnosis.plan and args.save_plan:
         diagnosis.plan.save(args.save_plan)
+    if not complete:
+        return INTERRUPTED
     return exit_status(Verdict.PASS if result.waiver else result.verdict for result in results)
 
 
@@ -124,7 +129,8 @@ def _case(args: argparse.Namespace) -> Case:
 
 def _check(
     case: Case, variant: Variant, args: argparse.Namespace, shard: Shard
-) -> tuple[list[Result], Diagnosis | None]:
+) -> Iterator[tuple[Result, Diagnosis | None]]:
+    """Each result as it is finished, with the diagnosis so far."""
     from halfproof.checks.accuracy import run_accuracy
     from halfproof.checks.reproduce import AnyResult, command
     from halfproof.checks.speed import run_speed
@@ -143,11 +149,11 @@ def _check(
             variant = replace(variant, plan=diagnosis.plan)
     elif args.only != "speed":
         scored = [run_accuracy(case, scoring, args.max_drop, progress=not shard.rank, shard=shard)]
-    results: list[Result] = [reproducible(result, max_drop=args.max_drop) for result in scored]
+    for result in scored:
+        yield reproducible(result, max_drop=args.max_drop), diagnosis
 
     if args.only != "accuracy" and not shard.rank:
         print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
         speed = run_speed(case, variant, args.min_speedup, args.budget)
-        results.append(reproducible(speed, min_speedup=args.min_speedup, budget=args.budget))
         diagnosis = diagnosis and replace(diagnosis, speed=speed)
-    return results, diagnosis
+        yield reproducible(speed, min_speedup=args.min_speedup, budget=args.budget), diagnosis

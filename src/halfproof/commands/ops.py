@@ -9,7 +9,7 @@ from itertools import product
 
 from halfproof.commands.arguments import positive
 from halfproof.commands.op_options import add_op_arguments, listed_ops
-from halfproof.errors import UsageError
+from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.judge.verdicts import exit_status
 from halfproof.ops.shapes import Product
 from halfproof.report.document import Row, new_document, to_json
@@ -38,16 +38,23 @@ def run(args: argparse.Namespace) -> int:
     if not ops:
         raise UsageError(f"No case in {args.file} has {args.match!r} in its name.")
     if args.list:
-        entries = ",\n".join(json.dumps(op.to_dict(), ensure_ascii=False) for op in ops)
+        entries = ",\n".join(map(_as_json, ops))
         print(f"[\n{entries}\n]" if args.json else terminal_table(_listing(ops)))
         return 0
 
     from halfproof.measure.machine import describe_machine
+    from halfproof.progress import until_interrupted
 
-    rows = list(_rows(ops, args))
-    document = new_document(describe_machine(), rows, complete=True)
+    rows, complete = until_interrupted(_rows(ops, args))
+    document = new_document(describe_machine(), rows, complete=complete)
     print(to_json(document).rstrip() if args.json else terminal(document, each_operator=True))
-    return exit_status(row["verdict"] for row in rows)
+    return exit_status(row["verdict"] for row in rows) if complete else INTERRUPTED
+
+
+def _as_json(op: Product) -> str:
+    """Labels stay readable in any script, and control characters get JSON's own escapes."""
+    text = json.dumps(op.to_dict(), ensure_ascii=False)
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def _listing(ops: Sequence[Product]) -> Table:

@@ -2,13 +2,14 @@
 
 import json
 import subprocess
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from halfproof.errors import UsageError
 from halfproof.judge.verdicts import Verdict
@@ -38,9 +39,10 @@ def new_document(
     complete: bool,
     problems: Sequence[str] = (),
     notes: Sequence[str] = (),
+    unjudged: Sequence[str] = (),
     run: Mapping[str, str | None] | None = None,
 ) -> Document:
-    """`problems` are what made the run fail without leaving a row."""
+    """Of what left no row, `problems` made the run fail, and `unjudged` was only passed over."""
     return {
         "schema": SCHEMA,
         "run": run or describe_run(),
@@ -48,6 +50,7 @@ def new_document(
         "complete": complete,
         "problems": list(problems),
         "notes": list(notes),
+        "unjudged": list(unjudged),
         "comparison": None,
         "results": list(rows),
     }
@@ -108,9 +111,26 @@ def to_json(document: Document) -> str:
 
 def write_whole(path: Path, text: str) -> None:
     """A reader, or a kill, never finds half a file."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(text.encode(errors="backslashreplace"))
-    partial.replace(path)
+    with staged({path: text}):
+        pass
+
+
+@contextmanager
+def staged(texts: Mapping[Path, str]) -> Iterator[None]:
+    """Writes the files under other names, and puts them in place only if all goes well."""
+    partials = {path: path.with_name(f".{path.name}.{uuid4().hex}.partial") for path in texts}
+    try:
+        for path, partial in partials.items():
+            try:
+                partial.write_bytes(texts[path].encode(errors="backslashreplace"))
+            except OSError as error:  # a full disk's error names no file
+                raise OSError(error.errno, error.strerror, str(path)) from None
+        yield
+        for path, partial in partials.items():
+            partial.replace(path)
+    finally:
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
 
 
 def results_file(path: Path) -> Path:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from halfproof.report.document import KEY, Row
+from halfproof.text import printable_lines
 
 Figures = dict[str, str | float]
 
@@ -49,4 +50,6 @@ def to_csv(runs: Mapping[str, Iterable[Row]]) -> str:
 
 def _inert(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]|[\t\r]", cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    return "'" * bool(re.match(r"\s*[-=+@]", cell)) + printable_lines(cell)

@@ -7,7 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from halfproof.report import compare, operators, summary, tables
 from halfproof.report.document import RED, Document, Row
+from halfproof.report.headline import status
 from halfproof.report.runs import Runs
+from halfproof.text import printable_lines
 
 if TYPE_CHECKING:
     from halfproof.report.plots import Plot
@@ -21,16 +23,18 @@ def page(runs: Runs) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html").render(
+    html = environment.get_template("report.html").render(
         runs=runs.columns,
         trends={machine: _trends(history) for machine, history in runs.histories.items()},
         intervals=_intervals,
         compare=compare,
         operators=operators,
+        status=status,
         summary=summary,
         tables=tables,
         RED=RED,
     )
+    return printable_lines(html)
 
 
 # Matplotlib is slow to import, and the page that a run starts with has no plot.

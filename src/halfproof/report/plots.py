@@ -16,7 +16,6 @@ from matplotlib.figure import Figure
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.document import Document, Row
 from halfproof.report.operators import KIND_NAMES
-from halfproof.report.render import printable
 from halfproof.report.tables import (
     counted,
     grouped,
@@ -26,6 +25,7 @@ from halfproof.report.tables import (
     path_of,
     red_first,
 )
+from halfproof.text import printable
 
 _MOST_INTERVALS, _MOST_RUNS, _LONGEST_LABEL = 48, 90, 72
 _WIDTH = 5.2  # inches: two fit side by side, and one stays legible on a phone

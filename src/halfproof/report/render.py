@@ -7,7 +7,9 @@ from tabulate import tabulate
 
 from halfproof.report import compare, operators, summary, tables
 from halfproof.report.document import Document
+from halfproof.report.headline import status
 from halfproof.report.tables import Table, capped
+from halfproof.text import printable
 
 _MOST_REMARKS, _LONGEST_LINE = 8, 400
 # A comment on GitHub holds 65,536 characters.
@@ -32,16 +34,14 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
         blocks.append(terminal_table(summary.overview(rows)))
     blocks.append(terminal_lines(_against_baseline(document)))
     outcome = [summary.tally(document), *document["notes"], *document["problems"]]
-    return "\n\n".join(
-        filter(None, [*blocks, terminal_lines([*outcome, summary.status(document)[1]])])
-    )
+    return "\n\n".join(filter(None, [*blocks, terminal_lines([*outcome, status(document)[1]])]))
 
 
 def terminal_merged(runs: Mapping[str, Document]) -> str:
     models = summary.merged_overview(runs)
     blocks = [terminal_table(models)] if models.rows else []
     for name, document in runs.items():
-        blocks.append(printable(f"{name}: {summary.status(document)[1]}"))
+        blocks.append(printable(f"{name}: {status(document)[1]}"))
         if ops := operators.split(document["results"])[1]:
             blocks.append(terminal_table(operators.overview(ops)))
     return "\n\n".join(blocks)
@@ -61,7 +61,7 @@ def markdown(runs: Mapping[str, Document]) -> str:
         (document,) = runs.values()
         rows, _ = operators.split(document["results"])
         blocks = [
-            f"## halfproof: {summary.status(document)[1]}",
+            f"## halfproof: {_escaped(status(document)[1])}",
             *_outcome(document, summary.overview(rows) if rows else None),
             _folded("Speed and accuracy tables", tables.details(rows)),
         ]
@@ -69,13 +69,9 @@ def markdown(runs: Mapping[str, Document]) -> str:
         models = summary.merged_overview(runs)
         blocks = ["## halfproof", _section(models) if models.rows else ""]
         for name, document in runs.items():
-            blocks += [f"### {_escaped(name)}: {summary.status(document)[1]}", *_outcome(document)]
+            heading = _escaped(f"{name}: {status(document)[1]}")
+            blocks += [f"### {heading}", *_outcome(document)]
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def printable(text: str) -> str:
-    text = text.replace("\n", " ")
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _outcome(document: Document, overview: Table | None = None) -> list[str]:

@@ -1,4 +1,4 @@
-"""The top of a report: did the gate pass, may each model ship, and how much faster is it?"""
+"""The top of a report: may each model ship, and how much faster is it?"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict, worst
-from halfproof.report.document import RED, Document, Row, judged, key_of, objections, open_verdicts
+from halfproof.report.document import RED, Document, Row, key_of
 from halfproof.report.tables import (
     Table,
     counted,
@@ -135,23 +135,6 @@ def merged_overview(runs: Mapping[str, Document]) -> Table:
 
     lines = [[*next(filter(None, line)).names, *map(cell, line)] for line in side_by_side(runs)]
     return Table("May it ship, and how much faster?", ["Model", "Precision", "Path", *runs], lines)
-
-
-def status(document: Document) -> tuple[Verdict, str]:
-    """Only a complete run that judged something, and has nothing against it, passes."""
-    rows = document["results"]
-    verdicts = open_verdicts(rows)
-    if not document["complete"]:
-        return Verdict.FAIL, "The run is incomplete: it stopped before its last test."
-    if Verdict.FAIL in verdicts or objections(document):
-        return Verdict.FAIL, "The gate fails."
-    if Verdict.INCONCLUSIVE in verdicts:
-        return Verdict.INCONCLUSIVE, "The gate is not settled."
-    if not judged(rows):
-        return Verdict.SKIPPED, "Nothing was judged."
-    if known := sum(bool(row["waiver"]) for row in rows):
-        return Verdict.PASS, f"The gate passes, but for {counted(known, 'known failure')}."
-    return Verdict.PASS, "The gate passes."
 
 
 def tally(document: Document) -> str:

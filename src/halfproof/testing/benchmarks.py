@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from halfproof.report.document import Row
+from halfproof.text import printable
 
 _readings: deque[float] = deque()
 
@@ -27,9 +28,10 @@ def install_replay_timer(item: pytest.Item) -> None:
 
 def publish(benchmark: Any, row: Row) -> None:
     samples = row["samples"]
-    benchmark.group = benchmark.group or _group(row)
-    benchmark.params = {
-        key: row[key] for key in ("case", "precision", "mode", "backend", "device", "threads")
+    # Either may head a table in the terminal.
+    benchmark.group = benchmark.group or printable(_group(row))
+    benchmark.params = {"case": printable(row["case"])} | {
+        key: row[key] for key in ("precision", "mode", "backend", "device", "threads")
     }
     benchmark.extra_info.update({key: value for key, value in row.items() if key != "samples"})
     _readings.extend(reading for seconds in samples for reading in (0.0, seconds))

@@ -8,6 +8,7 @@ import pytest
 
 from halfproof.judge.verdicts import Verdict, worst
 from halfproof.report.document import RED, Row, open_verdicts
+from halfproof.report.tables import counted
 from halfproof.testing.requirements import Requirements, and_more
 
 _HIDDEN = {
@@ -18,7 +19,7 @@ _HIDDEN = {
 
 class Ledger:
     def __init__(self, options: Namespace) -> None:
-        self.requirements = Requirements(options.halfproof_require)
+        self.requirements = Requirements(options)
         self.rows: list[Row] = []
         self.problems: list[str] = []
         self.running: list[str] = []
@@ -34,6 +35,8 @@ class Ledger:
         self._so_far[test] += rows
         self.requirements.observe(report, marks, rows)
         self._reconcile(report, rows)
+        if report.skipped and hasattr(report, "context"):
+            self._enter_skipped_subtest(test, rows)
         self.running = [other for other in self.running if other != test]
         if report.when == "setup" and report.passed:
             self.running.append(test)
@@ -50,12 +53,21 @@ class Ledger:
         for what, tests in self._unjudged.items():
             yield f"{tests[0]} {what}{and_more(tests)}."
 
+    def unjudged(self) -> Iterator[str]:
+        if count := sum(map(len, self._unjudged.values())):
+            yield f"{counted(count, 'test')} ended without a verdict."
+
     def _reconcile(self, report: pytest.TestReport, rows: Sequence[Row]) -> None:
         explaining = self._so_far[report.nodeid] if report.when == "call" else rows
         if report.failed and open_verdicts(explaining).isdisjoint(RED):
             self.problems.append(f"{report.nodeid} failed without a verdict.")
         elif not report.failed and (hidden := open_verdicts(rows) & self._must_fail):
             self.problems.append(f"{report.nodeid} hides {_HIDDEN[worst(hidden)]}.")
+
+    def _enter_skipped_subtest(self, test: str, rows: Sequence[Row]) -> None:
+        """The test itself goes on, and may pass."""
+        if all(row["verdict"] == Verdict.PASS for row in rows):
+            self._unjudged["has a subtest that was skipped"].append(test)
 
     def _close(self, test: str, marks: Collection[str]) -> None:
         rows, outcome = self._so_far.pop(test), self._outcomes.pop(test, None)
@@ -64,3 +76,5 @@ class Ledger:
             self.requirements.miss(f"{test} asserted nothing", marks)
         elif outcome == "skipped" and not rows:
             self._unjudged["was skipped or xfailed without a verdict"].append(test)
+        elif outcome == "skipped" and all(row["verdict"] == Verdict.PASS for row in rows):
+            self._unjudged["was skipped or xfailed before its end"].append(test)

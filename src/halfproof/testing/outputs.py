@@ -2,13 +2,21 @@
 
 import json
 import os
-import re
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from halfproof.choices import DEVICES, PRECISIONS
-from halfproof.report.document import FILE_NAME, Document, results_file, to_json, write_whole
+from halfproof.report.document import (
+    FILE_NAME,
+    Document,
+    results_file,
+    staged,
+    to_json,
+    write_whole,
+)
+from halfproof.testing.requirements import NONE
+from halfproof.testing.scopes import marks_asked_for
 
 DEFAULT_FOLDER = "halfproof-report"
 IF_KILLED = "If the run was killed, `halfproof report results.json` shows the rows it finished."
@@ -20,6 +28,8 @@ class Outputs:
         self.folder = self._path("halfproof_report") or working_folder / DEFAULT_FOLDER
         baseline = self._path("halfproof_baseline")
         self.baseline = baseline and results_file(baseline)
+        self._hold: ExitStack | None = None
+        self._closed = False
 
     @property
     def has_old_results(self) -> bool:
@@ -36,15 +46,18 @@ class Outputs:
         options = self._options
         if self.only_listing:
             return False
-        if options.halfproof_report or options.halfproof_require or options.halfproof_baseline:
+        required = set(options.halfproof_require) - {NONE}
+        if options.halfproof_report or required or options.halfproof_baseline:
             return True
-        wanted = re.sub(r"\bnot\b\s*(\w+|\([^)]*\))", "", options.markexpr)
-        marks = set(re.findall(r"\w+", wanted)) & {"halfproof", *PRECISIONS, *DEVICES}
+        marks = marks_asked_for(options.markexpr) & {"halfproof", *PRECISIONS, *DEVICES}
         return self.has_old_results and bool(marks or self._path("benchmark_json"))
 
     def open(self, unfinished: Document) -> None:
-        """Replaces every old file, and so raises OSError now if the new ones cannot be made."""
-        from halfproof.report.files import append_to_step_summary
+        """Replaces every old file, and so raises OSError now if the new ones cannot be made.
+
+        No other run can then have the folder, until `release`.
+        """
+        from halfproof.report.files import RENDERINGS, append_to_step_summary, emptied_and_held
 
         with ExitStack() as each:  # one that fails must not leave the others stale
             each.callback(append_to_step_summary, "")
@@ -55,26 +68,52 @@ class Outputs:
             if self.baseline and self.baseline.resolve() in (results, results.parent):
                 # Or a second try would pass, against the run that has just failed.
                 raise OSError(f"{results} is also the baseline. Compare with a copy of it.")
-            self.save_everything(unfinished)
+            hold = ExitStack()
+            hold.enter_context(emptied_and_held(self.folder, (*RENDERINGS, FILE_NAME)))
+            self._hold = hold
+            self._save_everything(unfinished)
+
+    def leave(self, unfinished: Document) -> None:
+        """Replaces what old files it can, for a process that writes nothing more."""
+        with suppress(OSError):
+            self.open(unfinished)
+        self.release()
+
+    def release(self) -> None:
+        if self._hold:
+            self._hold.close()
+            self._hold = None
 
     def save_rows(self, document: Document) -> None:
         """Quick enough to follow every test: json's compiled encoder cannot indent."""
         write_whole(self.folder / FILE_NAME, json.dumps(document, allow_nan=False))
 
-    def save_everything(self, document: Document) -> None:
-        from halfproof.report.files import write_report
+    def close(self, document: Document) -> None:
+        from halfproof.report.render import markdown
+
+        self._save_everything(document, step_summary=markdown({"": document}))
+        self._closed = True
+
+    def abandon(self, document: Document) -> None:
+        """Gives the reason, if there is room for it, and takes back a report that may be green."""
+        from halfproof.report.files import RENDERINGS, remove
+
+        with suppress(OSError):
+            if self._closed:
+                remove(self.folder, (*RENDERINGS, FILE_NAME))
+            if self._hold:
+                self._save_everything(document)
+
+    def _save_everything(self, document: Document, step_summary: str = "") -> None:
+        """All of the files change, or none does."""
+        from halfproof.report.files import append_to_step_summary, renderings
         from halfproof.report.runs import Runs
 
         self.folder.mkdir(parents=True, exist_ok=True)
-        write_whole(self.folder / FILE_NAME, to_json(document))
-        write_report(self.folder, Runs({"": document}, {}))
-
-    def close(self, document: Document) -> None:
-        from halfproof.report.files import append_to_step_summary
-        from halfproof.report.render import markdown
-
-        self.save_everything(document)
-        append_to_step_summary(markdown({"": document}))
+        files = {self.folder / FILE_NAME: to_json(document)}
+        with staged(files | renderings(self.folder, Runs({"": document}, {}))):
+            if step_summary:
+                append_to_step_summary(step_summary)
 
     def _replace(self, option: str, text: str) -> None:
         if path := self._path(option):

@@ -1,22 +1,34 @@
 """--halfproof-require: a run that proved too little must not be green."""
 
+import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from halfproof.choices import DEVICES, PRECISIONS
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import Row, device_kind, judged
+from halfproof.report.document import Row, device_kind, is_timed, judged
+from halfproof.report.headline import why_skipped
+from halfproof.testing.rows import TIMED
+from halfproof.testing.scopes import marks_asked_for
 
-BASELINE = "baseline"
-REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE)
+BASELINE, NONE = "baseline", "none"
+REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE, NONE)
 
 
 class Requirements:
-    def __init__(self, names: Collection[str]) -> None:
-        self._names = [name for name in dict.fromkeys(names) if name != BASELINE]
+    def __init__(self, options: Namespace) -> None:
+        names = dict.fromkeys(options.halfproof_require)
+        self._names = [name for name in names if name not in (BASELINE, NONE)]
+        # In CI nobody reads a skip, so -m bf16 there asks for hardware that can time BF16.
+        implied = marks_asked_for(options.markexpr) if _in_ci() and NONE not in names else set()
+        self._lacking_hardware: dict[str, list[Row]] = {
+            name: [] for name in PRECISIONS if name in implied and name not in names
+        }
         self._gaps: list[tuple[Collection[str], str]] = []  # (a test's markers, what happened)
 
     def observe(
@@ -27,18 +39,32 @@ class Requirements:
         if gaps or (report.skipped and not ended_on_a_row):
             what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
             self._gaps.append((marks, what))
+        for row in rows:
+            if row["cause"] == Cause.NO_HARDWARE and (is_timed(row) or TIMED in marks):
+                self._lacking_hardware.get(row["precision"], []).append(row)
 
     def miss(self, what: str, marks: Collection[str] = REQUIRABLE) -> None:
         """Tests that were never collected may have had any precision and device."""
         self._gaps.append((marks, what))
 
-    def unmet(self, rows: Sequence[Row]) -> Iterator[str]:
+    def unmet(self, rows: Sequence[Row], machine: Mapping[str, Any]) -> Iterator[str]:
         proven = {name for row in judged(rows) for name in (row["precision"], device_kind(row))}
         for name in self._names:
             if gaps := [what for marks, what in self._gaps if name in marks]:
                 yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."
             elif name not in proven:
                 yield f"{name} is required, but no test judged it."
+        for name, skipped in self._lacking_hardware.items():
+            if skipped:
+                yield (
+                    f"CI is set and -m asks for {name}, but its speed was not judged: "
+                    f"{why_skipped(skipped, machine)}. Run on hardware with native "
+                    f"{name.upper()}, or accept that with --halfproof-require={NONE}."
+                )
+
+
+def _in_ci() -> bool:
+    return os.environ.get("CI", "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def and_more(listed: Sequence[str]) -> str:

@@ -10,6 +10,7 @@ from halfproof.report.figures import figures
 from halfproof.settings import Settings, find_settings
 
 RUN_PLUGIN = "halfproof-run"
+TIMED = "timed"  # joins the marks of a test that takes the benchmark fixture
 
 _ROWS = pytest.StashKey[list[Row]]()
 _SETTINGS = pytest.StashKey[Settings]()
@@ -41,9 +42,10 @@ def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     rows, item.stash[_ROWS] = item.stash.get(_ROWS, []), []
     if rows or item.get_closest_marker("halfproof"):
         marks = [name for name in PRECISIONS + DEVICES if item.get_closest_marker(name)]
+        marks += [TIMED] * ("benchmark" in getattr(item, "fixturenames", ()))
         vars(report)["halfproof"] = json.dumps([marks, rows])
 
 
 def attached(report: pytest.TestReport) -> tuple[list[str], list[Row]] | None:
-    """The test's precision and device, and its rows. None if the test is not halfproof's."""
+    """The test's marks, and its rows. None if the test is not halfproof's."""
     return json.loads(getattr(report, "halfproof", "null"))

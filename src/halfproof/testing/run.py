@@ -2,9 +2,10 @@
 
 from __future__ import annotations  # pytest.TerminalReporter came with pytest 8.4
 
+import errno
 from collections.abc import Generator
-from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
+from warnings import WarningMessage
 
 import pytest
 
@@ -25,8 +26,10 @@ from halfproof.testing.outputs import IF_KILLED, Outputs
 from halfproof.testing.requirements import BASELINE, holds_trials
 from halfproof.testing.rows import attached, has_trials, settings_of
 from halfproof.testing.scopes import narrowing, unused_speed_limits
+from halfproof.text import printable, printable_lines
 
 _GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WORKER_CRASH = "???"  # xdist's name for the phase
 
 
@@ -44,7 +47,10 @@ class Run:
         self._finished_tests = 0
         self._open_tests: set[str] = set()  # a count alone would be made up by reruns
         self._notes: list[str] = []
+        self._unjudged: list[str] = []
         self._final: Document | None = None
+        self._abandoned = False
+        config.add_cleanup(self._outputs.release)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -60,6 +66,7 @@ class Run:
             skipped = f"all of {report.nodeid} was skipped"
             self._ledger.requirements.miss(skipped)
             self._notes.append(f"Some trials were never collected: {skipped}.")
+            self._unjudged.append("A file of tests was skipped.")
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if has_trials(session):
@@ -83,7 +90,7 @@ class Run:
         self._early_rows.clear()
         self._ledger.enter(report, marks, rows)
         if report.when != "teardown" or not report.passed or rows:
-            self._outputs.save_rows(self._document(complete=False))
+            self._save_rows()
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._open_tests.add(nodeid)
@@ -92,11 +99,17 @@ class Run:
         self._open_tests.discard(nodeid)
         self._finished_tests += 1
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_warning_recorded(self, warning_message: WarningMessage) -> None:
+        text = str(warning_message.message)
+        if self._started and printable_lines(text) != text:
+            warning_message.message = printable_lines(text)
+
     def save_early(self, row: Row) -> None:
         """The rest of the row's test may yet crash the process."""
         if self._started:
             self._early_rows.append(row)
-            self._outputs.save_rows(self._document(complete=False))
+            self._save_rows()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -109,12 +122,27 @@ class Run:
         self._conclude(session, complete=complete)
         return outcome
 
-    @pytest.hookimpl(tryfirst=True)  # before JUnit XML is written
-    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
-        if self._started and self._final is None:
-            self._conclude(session, complete=False)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # round the writers of JUnit XML and the cache
+    def pytest_sessionfinish(
+        self, session: pytest.Session, exitstatus: int
+    ) -> Generator[None, None, None]:
+        if not (self._started or self._abandoned):
+            return (yield)
+        if self._final is None and not self._abandoned:
             if exitstatus in _GREEN:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            try:
+                self._conclude(session, complete=False)
+            except pytest.exit.Exception:
+                yield  # fixtures are still to be torn down
+                raise
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            if not self._abandoned:
+                self._abandon(error)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -123,13 +151,27 @@ class Run:
 
             terminalreporter.section("halfproof")
             terminalreporter.line(terminal(self._final))
-            terminalreporter.line(f"Report: {self._outputs.folder / 'report.html'}")
+            terminalreporter.line(printable(f"Report: {self._outputs.folder / 'report.html'}"))
+
+    def _save_rows(self) -> None:
+        try:
+            self._outputs.save_rows(self._document(complete=False))
+        except OSError as error:
+            self._abandon(error)
+
+    def _abandon(self, error: OSError) -> NoReturn:
+        self._abandoned, self._final = True, None
+        reason = f"cannot write its results: {error}"
+        self._ledger.problems.append(reason)
+        self._outputs.abandon(self._document(complete=False))
+        junit.add_failure(self._config, [reason])
+        pytest.exit(printable(f"halfproof: {reason}"), returncode=2)
 
     def _conclude(self, session: pytest.Session, *, complete: bool) -> None:
-        if self._started is None:
+        if self._started is None or self._abandoned:
             return
         settings, ledger = settings_of(self._config), self._ledger
-        ledger.problems += ledger.requirements.unmet(ledger.rows)
+        ledger.problems += ledger.requirements.unmet(ledger.rows, self._machine)
         if complete:
             self._notes += settings.unused(ledger.rows)
             self._notes += unused_speed_limits(self._config.option, ledger.rows)
@@ -141,7 +183,10 @@ class Run:
         if (reasons := objections(final)) and not session.testsfailed:
             junit.add_failure(self._config, reasons)
             session.testsfailed += 1
-        self._outputs.close(final)
+        try:
+            self._outputs.close(final)
+        except OSError as error:
+            self._abandon(error)
         self._final = final
 
     def _begin(self) -> None:
@@ -155,21 +200,19 @@ class Run:
         except UsageError as error:
             refusals.append(str(error))
 
-        def open_outputs() -> None:
+        def unfinished() -> Document:
             notes = [] if refusals else [IF_KILLED]
-            self._outputs.open(
-                new_document({}, [], complete=False, problems=refusals, notes=notes, run=started)
-            )
+            return new_document({}, [], complete=False, problems=refusals, notes=notes, run=started)
 
         try:
-            open_outputs()
+            self._outputs.open(unfinished())
         except OSError as error:
             refusals.append(f"cannot write its results: {error}")
             junit.write_nothing(self._config)  # or it would crash on the way out
-            with suppress(OSError):  # the files that can be written then give the reason
-                open_outputs()
+            self._outputs.abandon(unfinished())
         if refusals:
-            pytest.exit(f"halfproof: {' '.join(refusals)}", returncode=2)
+            self._abandoned = True
+            pytest.exit(printable(f"halfproof: {' '.join(refusals)}"), returncode=2)
         self._started = started
 
     def _read_baseline(self) -> None:
@@ -188,6 +231,8 @@ class Run:
             self._notes.append(missing)
         elif self._config.option.halfproof_baseline == "":  # as from a variable that is not set
             self._notes.append("The baseline is missing: --halfproof-baseline is empty.")
+        if self._config.option.halfproof_baseline is not None:
+            self._unjudged.append("Nothing was compared: there is no baseline.")
 
     def _document(self, *, complete: bool) -> Document:
         unfinished = [f"{test} did not finish." for test in self._ledger.running]
@@ -197,5 +242,6 @@ class Run:
             complete=complete,
             problems=self._ledger.problems + unfinished,
             notes=[*narrowing(self._config.option), *self._notes, *self._ledger.notes()],
+            unjudged=[*self._ledger.unjudged(), *dict.fromkeys(self._unjudged)],
             run=self._started,
         )

@@ -1,5 +1,6 @@
 """The options that reach only some tests, and what a report must say of them."""
 
+import re
 import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
@@ -31,6 +32,23 @@ def narrowing(options: Namespace) -> Iterator[str]:
         words += "--halfproof-backend", ",".join(options.halfproof_backend)
     if words:
         yield f"This run has only the tests selected by {shlex.join(words)}."
+
+
+def marks_asked_for(expression: str) -> set[str]:
+    """The names in a -m expression that are not negated."""
+    asked, brackets, negated = set(), [False], False
+    for token in re.findall(r"[()]|[^\s()]+", expression):
+        if token == "not":
+            negated = not negated
+            continue
+        if token == "(":
+            brackets.append(negated)
+        elif token == ")":
+            brackets = brackets[:-1] or [False]  # pytest refuses an unmatched one later
+        elif token not in ("and", "or") and not negated:
+            asked.add(token)
+        negated = brackets[-1]
+    return asked
 
 
 def _covers(scope: Sequence[str], trial: Row) -> bool:

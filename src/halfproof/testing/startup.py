@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Generator
-from contextlib import suppress
 
 import pytest
 
@@ -49,5 +48,4 @@ class Startup:
         if error and error is not self._callers_error:
             reason = describe_exit(error) if isinstance(error, SystemExit) else error
             problem = f"pytest could not start: {reason}"
-            with suppress(OSError):
-                self._outputs.open(new_document({}, [], complete=False, problems=[problem]))
+            self._outputs.leave(new_document({}, [], complete=False, problems=[problem]))

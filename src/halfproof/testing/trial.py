@@ -23,6 +23,7 @@ from halfproof.results import AccuracyResult, SpeedResult
 from halfproof.testing.benchmarks import publish
 from halfproof.testing.rows import record, settings_of
 from halfproof.testing.scopes import speed_limit
+from halfproof.text import printable
 from halfproof.variant import Variant
 
 
@@ -138,7 +139,7 @@ def _settle(result: AnyResult, item: pytest.Item) -> AnyResult:
     result = replace(result, waiver=settings_of(item.config).waiver(result.to_dict()))
     record(item, result.to_dict())
     if result.verdict == Verdict.SKIPPED:
-        pytest.skip(f"{result.cause}: {result.reason}")
+        pytest.skip(printable(f"{result.cause}: {result.reason}"))
     allowed = item.config.getoption("halfproof_allow_inconclusive")
     if result.waiver or (result.verdict == Verdict.INCONCLUSIVE and allowed):
         pytest.xfail(str(result))
