@@ -1,31 +1,43 @@
-"""Can the nightly gate be trusted on this machine? Exits 1 if not.
+"""How often does night against night flag noise on this machine, and catch a real regression?
 
-python -m benchmarks.nights FOLDER [-m "bf16 or fp32"]
+python -m benchmarks.nights FOLDER [-m fp32] [--nights 8]
 
-Runs the suite ten times quietly, once beside a bursty process, and once with each planted
-regression, and compares the runs. Those already in FOLDER are kept. Leave the machine idle.
+Runs the suite on unchanged code, then with each planted regression, and judges each run against
+every baseline of five other nights. Runs already in FOLDER are kept. Leave the machine idle.
 """
 
 import argparse
-import multiprocessing
-import random
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import permutations
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import combinations
 from pathlib import Path
 
-from halfproof.judge.verdicts import Verdict
-from halfproof.report.compare import compare
-from halfproof.report.document import FILE_NAME, Document, Row, is_timed, judged, key_of, load
-from halfproof.report.tables import name_of
+from halfproof.report.baseline import NIGHTS, Baseline
+from halfproof.report.compare import compared
+from halfproof.report.document import FILE_NAME, Document, Row, load
+from halfproof.report.measurements import figures_of
 from halfproof.settings import find_settings
 
-NIGHTS = 10
 ROOT = Path(__file__).parents[1]
 BANDS = find_settings(ROOT).bands
+SLOWED_RUNS = 2
+
+
+@dataclass
+class Rate:
+    """A comparison is one row of one run, against one baseline."""
+
+    comparisons: int = 0
+    flagged: Counter[str] = field(default_factory=Counter)  # by the row's name
+
+    def __str__(self) -> str:
+        flagged = self.flagged.total()
+        share = f" ({flagged / self.comparisons:.1%})" if self.comparisons else ""
+        return f"{flagged:,} of {self.comparisons:,}{share}"
 
 
 def night(folder: Path, marks: str, *options: str) -> Document:
@@ -35,80 +47,71 @@ def night(folder: Path, marks: str, *options: str) -> Document:
         pytest = [sys.executable, "-m", "pytest", "tests/accuracy", "tests/perf", "-m", marks]
         command = [*pytest, f"--halfproof-report={folder}", *options]
         subprocess.run(command, stdout=subprocess.DEVNULL, cwd=ROOT)
-    return load(results)
+    run = load(results)
+    if not run["complete"] or run["problems"]:
+        sys.exit(f"{folder.name} did not run to its end. See {folder / 'report.md'}.")
+    return run
 
 
-def busy_half_the_time() -> None:
-    while True:
-        until = time.perf_counter() + random.random()
-        while time.perf_counter() < until:
-            pass
-        time.sleep(random.random())
+def baselines(runs: Sequence[Document]) -> Iterator[Baseline]:
+    for five in combinations(runs, NIGHTS):
+        yield reduce(Baseline.including, five, Baseline("", five[0]))
 
 
-@contextmanager
-def bursty_neighbour() -> Iterator[None]:
-    process = multiprocessing.Process(target=busy_half_the_time, daemon=True)
-    process.start()
-    try:
-        yield
-    finally:
-        process.kill()
+def rate(runs: Sequence[Document], quiet: Sequence[Document], among: Callable[[Row], bool]) -> Rate:
+    def narrowed(run: Document) -> Document:
+        return run | {"results": [row for row in run["results"] if among(row)]}
+
+    found = Rate()
+    for run in runs:
+        new = narrowed(run)
+        for baseline in baselines([narrowed(other) for other in quiet if other is not run]):
+            flags = compared(new, baseline, BANDS)["comparison"]["flags"]
+            found.comparisons += sum(bool(figures_of(row)) for row in new["results"])
+            found.flagged.update({flag["message"].partition(": ")[0] for flag in flags})
+    return found
 
 
-def flags(old: Document, new: Document, *kinds: str) -> list[str]:
-    found = compare(old, new, "", BANDS)["flags"]
-    return [flag["message"] for flag in found if not kinds or flag["kind"] in kinds]
+def is_race(row: Row) -> bool:
+    return row["kind"] == "speed" and "speedup" in figures_of(row)
 
 
-def changed_verdicts(old: Document, new: Document) -> list[Row]:
-    before = {key_of(row): row["verdict"] for row in old["results"]}
-    return [row for row in new["results"] if row["verdict"] != before.get(key_of(row))]
+def is_tagger(row: Row) -> bool:
+    return row["kind"] == "accuracy" and "f1" in figures_of(row)
 
 
-def report(check: str, faults: list[str]) -> bool:
-    print(f"{check}: {len(faults)}", *(f"  {fault}" for fault in faults), sep="\n")
-    return not faults
+def main(folder: Path, marks: str, nights: int) -> None:
+    def planted(name: str, plant: str, tests: str) -> Document:
+        return night(folder / name, marks, "-pbenchmarks.plants", "--plant", plant, "-k", tests)
 
+    quiet = [night(folder / f"quiet-{number}", marks) for number in range(nights)]
+    slowed = [planted(f"slowed-{n}", "slowdown", "test_speed.py") for n in range(SLOWED_RUNS)]
+    spoilt = [planted("wrong-tags", "wrong-tags", "test_accuracy.py")]
 
-def report_plant(name: str, kind: str, quiet: list[Document], planted: Document) -> bool:
-    counts = [len(flags(old, planted, kind)) for old in quiet]
-    print(f"Flags for {name}, against each quiet run: {counts}")
-    return all(counts)
-
-
-def main(folder: Path, marks: str) -> bool:
-    quiet = [night(folder / f"quiet-{number}", marks) for number in range(NIGHTS)]
-    races = [row for row in judged(quiet[0]["results"]) if row["kind"] == "speed"]
-    with bursty_neighbour():
-        bursty = night(folder / "bursty", marks)
-    plant = "-pbenchmarks.plants", "--plant"
-    slowed = night(folder / "slowdown", marks, *plant, "slowdown", "-k", "test_speed")
-    spoilt = night(folder / "wrong-tags", marks, *plant, "wrong-tags", "-k", "test_accuracy")
-
-    unsteady = [row for run in quiet for row in changed_verdicts(quiet[0], run)]
-    false_flags = [flag for pair in permutations(quiet, 2) for flag in flags(*pair)]
-    # Noise may leave a race inconclusive, but must not fail it.
-    shaken = [
-        row
-        for row in changed_verdicts(quiet[0], bursty)
-        if not is_timed(row) or row["verdict"] == Verdict.FAIL
-    ]
-    print(f"Noise bands: {BANDS.models:.0%} for models, {BANDS.operators:.0%} for operators")
-    print(f"Model races judged in each run: {sum(bool(row['speedup']) for row in races)}")
-    outcomes = [
-        report("Verdicts that differ between quiet runs", [name_of(row) for row in unsteady]),
-        report("Flags between quiet runs", false_flags),
-        report("Verdicts that a bursty process changed", [name_of(row) for row in shaken]),
-        report_plant("20% more time", "speed-up", quiet, slowed),
-        report_plant("a fall in F1", "score", quiet, spoilt),
-    ]
-    return all(outcomes)
+    false_flags = {
+        "scores": rate(quiet, quiet, lambda row: row["kind"] == "accuracy"),
+        "models' speed": rate(quiet, quiet, lambda row: row["kind"] == "speed"),
+        "operators": rate(quiet, quiet, lambda row: row["kind"] == "op"),
+    }
+    cells = {
+        "machine": quiet[0]["machine"]["cpu"],
+        "run": f'{nights} nights of `-m "{marks}"`',
+        **{f"false flags: {name}": found for name, found in false_flags.items()},
+        "caught: 20% more time": rate(slowed, quiet, is_race),
+        "caught: a fall in F1": rate(spoilt, quiet, is_tagger),
+    }
+    for line in (cells, ["---"] * len(cells), cells.values()):
+        print(f"| {' | '.join(map(str, line))} |")
+    print(f"\nNoise bands: {BANDS.models:.0%} for models, {BANDS.operators:.0%} for operators")
+    for found in false_flags.values():
+        for name, times in found.flagged.most_common():
+            print(f"Falsely flagged in {times} of its comparisons: {name}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("-m", dest="marks", default="bf16", help="as for pytest")
+    parser.add_argument("--nights", type=int, default=8, choices=range(NIGHTS + 1, 13))
     arguments = parser.parse_args()
-    sys.exit(not main(arguments.folder.absolute(), arguments.marks))
+    main(arguments.folder.absolute(), arguments.marks, arguments.nights)

@@ -34,7 +34,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add(
         "--halfproof-baseline",
         metavar="PATH",
-        help="an earlier results.json, or its folder: fail on whatever got worse since",
+        help="a results.json, its folder, or a folder of past runs: fail on whatever got worse",
+    )
+    add(
+        "--halfproof-accept",
+        action="store_true",
+        help="accept what the baseline flags: the rows that changed start a new one",
     )
     add(
         "--halfproof-diagnose",

@@ -31,12 +31,12 @@ def fast_gelu(length):
     return replace(fast, name=f"{fast.name} 56x{length}", shape=(56 * length, 4096), rivals=RIVALS)
 
 
-@hp.parametrize(*map(fast_gelu, QUICK))
+@hp.parametrize(*map(fast_gelu, QUICK), threads=[1])
 def test_gelu(trial, benchmark):
     trial.assert_speedup(benchmark)
 
 
 @pytest.mark.nightly
-@hp.parametrize(*(fast_gelu(length) for length in LENGTHS if length not in QUICK))
+@hp.parametrize(*(fast_gelu(length) for length in LENGTHS if length not in QUICK), threads=[1])
 def test_gelu_at_every_length(trial, benchmark):
     trial.assert_speedup(benchmark)

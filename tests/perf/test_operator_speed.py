@@ -1,4 +1,7 @@
-"""Each operator must be right. Its speed is reported: no one limit suits every shape and CPU."""
+"""Each operator must be right. Its speed is reported: no one limit suits every shape and CPU.
+
+They run on one thread, since only there is it compared from night to night.
+"""
 
 from pathlib import Path
 
@@ -15,17 +18,17 @@ CUT = {op.summary: op for op in (full.cut_to(QUICK_FLOPS) for full in FULL_SIZE)
 QUICK = [op for op in CUT.values() if op.flops < 2 * QUICK_FLOPS]
 
 
-@hp.parametrize(*(hp.ACTIVATIONS[name] for name in ("relu", "gelu", "gelu-tanh")))
+@hp.parametrize(*(hp.ACTIVATIONS[name] for name in ("relu", "gelu", "gelu-tanh")), threads=[1])
 def test_activation(trial, benchmark):
     trial.assert_speedup(benchmark)
 
 
-@hp.parametrize(*QUICK)
+@hp.parametrize(*QUICK, threads=[1])
 def test_product(trial, benchmark):
     trial.assert_speedup(benchmark)
 
 
 @pytest.mark.nightly
-@hp.parametrize(*(op for op in FULL_SIZE if op not in QUICK))
+@hp.parametrize(*(op for op in FULL_SIZE if op not in QUICK), threads=[1])
 def test_product_at_full_size(trial, benchmark):
     trial.assert_speedup(benchmark)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 from documents import MACHINE, failing, gemm, save, scored, timed
@@ -23,6 +25,11 @@ def compare(tmp_path, capsys, monkeypatch):
     return run
 
 
+def relu(seconds, ratio):
+    rates = {"gflops": None, "efficiency": None, "speedup": timed(ratio)["speedup"]}
+    return gemm(op="activation", threads=1, samples=[seconds] * 10) | rates
+
+
 def perplexity(value):
     score = {"fp32": 30, "value": value, "limit": 0.3, "higher_is_better": False}
     return scored(metrics={"perplexity": score})
@@ -43,7 +50,21 @@ def perplexity(value):
         (gemm(), gemm(90), ["efficiency"]),
         (gemm(), gemm(160), []),
         (gemm(), gemm(180, peak=400), []),  # the peak rose
-        (gemm(), gemm(90, peak=100), []),  # the whole machine was slower
+        (gemm(), gemm(99, peak=110), []),  # the whole machine was slower
+        (gemm(), gemm(90, peak=100), ["throughput"]),  # or the peak's own product is
+        (gemm(threads=1), gemm(90, threads=1), ["efficiency"]),
+        (gemm(threads=2), gemm(18, threads=2), []),
+        (gemm(threads=2, device="cuda"), gemm(90, threads=2, device="cuda"), ["efficiency"]),
+        (gemm(threads=2), failing(gemm(threads=2), "accuracy"), ["new failure"]),
+        (relu(1, 2.0), relu(1.9, 1.05), ["speed-up"]),
+        (relu(1, 2.0), relu(2, 2.0), ["throughput"]),
+        (relu(1, 2.0), relu(1.9, 2.0), []),
+        (timed(), timed(throughput={"value": 800}), ["throughput"]),
+        (timed(), timed(throughput={"value": 820}), []),
+        (timed(speedup=None), timed(speedup=None, throughput={"value": 160}), ["throughput"]),
+        (timed(4), timed(1), ["speed-up", "throughput"]),
+        (timed(4), timed(1, speedup={"value": 1}), ["throughput"]),  # too slow for an interval
+        (scored(), perplexity(30), []),  # it is measured another way now
         (scored(), failing(scored(), "nonfinite"), ["new failure"]),
         (scored(), failing(scored(), "too-few-examples", "inconclusive"), ["new failure"]),
         (failing(scored(), "error"), failing(scored(), "error"), []),
@@ -79,15 +100,23 @@ def test_other_hardware_is_judged_on_scores_alone(compare):
     assert "not judged across different hardware: cpu went from Bench CPU to" in found["notes"][0]
 
 
-@pytest.mark.parametrize(("peak", "kinds"), [(190, ["efficiency"]), (100, [])])
-def test_a_slow_spell_is_not_blamed_on_the_operator(compare, peak, kinds):
-    assert compare([gemm(180, peak=190)], [gemm(90, peak=peak)])["kinds"] == kinds
+def test_it_says_when_operators_were_not_compared(compare):
+    rows = [gemm(threads=1), gemm(threads=2), gemm(threads=4), timed(threads=2)]
+    assert "The speed of 2 operators was not compared" in compare(rows, rows)["notes"][0]
+    assert "not compared" not in str(compare(rows[:1], rows[:1])["notes"])
+
+
+def test_the_suite_times_its_operators_on_one_thread(pytestconfig):
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "bf16 and cpu"]
+    files = [f"tests/perf/test_{name}_speed.py" for name in ("operator", "gelu")]
+    listed = subprocess.check_output([*command, "--nightly", *files], cwd=pytestconfig.rootpath)
+    assert {line[-5:] for line in listed.splitlines() if b"::" in line} == {b"u-1t]"}
 
 
 @pytest.mark.parametrize(("stalls", "kinds"), [(12, ["efficiency"]), (13, [])])
 def test_a_few_stalls_in_the_baseline_do_not_hide_a_fall_in_efficiency(compare, stalls, kinds):
     old = gemm(samples=[5.0] * stalls + [1.0] * (40 - stalls))
-    assert compare([old], [gemm(90, samples=[2.0] * 10)])["kinds"] == kinds
+    assert compare([old], [gemm(100, samples=[1.8] * 10)])["kinds"] == kinds
 
 
 def test_it_says_what_changed_around_the_run(compare):
@@ -108,7 +137,13 @@ def test_a_broken_new_run_is_flagged(compare):
 def test_the_band_is_a_setting(compare, tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.halfproof]\nnoise-band = 0.3\n")
     found = compare([timed()], [timed(1.6 / 1.2)])
-    assert (found["kinds"], "is 30%" in found["notes"][0]) == ([], True)
+    assert (found["kinds"], "is 30%" in found["notes"][-1]) == ([], True)
+
+
+@pytest.mark.parametrize(("rate", "kinds"), [(700, []), (600, ["throughput"])])
+def test_a_band_of_over_a_half_holds_for_throughput_too(compare, tmp_path, rate, kinds):
+    (tmp_path / "pyproject.toml").write_text("[tool.halfproof]\nnoise-band = 0.6\n")
+    assert compare([timed()], [timed(throughput={"value": rate})])["kinds"] == kinds
 
 
 def test_a_baseline_fails_a_run_that_slowed_but_still_meets_its_limit(gate, pytester):

@@ -1,13 +1,21 @@
-"""What got worse between two runs. docs/nightly.md gives the rules."""
+"""What got worse since the baseline. docs/nightly.md gives the rules."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from halfproof.judge.verdicts import Cause, Verdict
-from halfproof.report.document import KEY, RED, Document, Row, began, hardware, is_timed, key_of
+from halfproof.report.baseline import NIGHTS, Baseline, is_accepted
+from halfproof.report.document import RED, Document, Row, began, hardware, is_timed
+from halfproof.report.measurements import (
+    Figure,
+    Measurement,
+    Slot,
+    by_slot,
+    figures_of,
+    is_threaded_operator,
+)
 from halfproof.report.slowdowns import Bands, slowdowns
-from halfproof.report.tables import capped, counted, explained, grouped, interval, name_of
+from halfproof.report.tables import capped, counted, explained, interval, name_of
 
 Comparison = dict[str, Any]
 Flag = tuple[str, str]  # its kind, and the evidence
@@ -15,126 +23,176 @@ Flag = tuple[str, str]  # its kind, and the evidence
 _DEFAULT_LIMIT = 0.01
 
 
-def compare(old: Document, new: Document, baseline: str, bands: Bands) -> Comparison:
-    """`baseline` is what to call the old run."""
-    other_hardware = _differences(hardware(old["machine"]), hardware(new["machine"]))
-    same_hardware = not other_hardware
-    before, after = (_by_key(run["results"], same_hardware) for run in (old, new))
+def compared(new: Document, baseline: Baseline, bands: Bands, *, accept: bool = False) -> Document:
+    """The run with its comparison, and with the baseline that it hands on to the next night.
 
-    flags = [("problem", problem) for problem in new["problems"]]
-    if not new["complete"]:
-        flags.append(("incomplete", "The new run stopped before its last test."))
-    notes = [] if old["complete"] else ["The baseline is incomplete, so it vouches for less."]
-    if (then := began(old)) and (now := began(new)) and now < then:
-        notes.append("The new run is older than its baseline.")
-    for key, row in after.items():
-        flags += _new_failure(before.get(key), row, same_hardware)
-        if key in before:
-            flags += _no_longer_judged(before[key], row, same_hardware)
-            flags += _score_falls(before[key], row)
-        if key in before and same_hardware:
-            flags += [(fall.kind, fall.evidence) for fall in slowdowns(before[key], row, bands)]
-    for (names, repeat), row in before.items():
-        counterpart = names, repeat if same_hardware else 1  # fewer cores, fewer thread counts
-        if counterpart not in after and row["verdict"] != Verdict.SKIPPED:
-            flags.append(("vanished", f"{name_of(row)} has no {row['kind']} row any more."))
-
-    if same_hardware:
-        widths = f"{bands.models:.0%}, and {bands.operators:.0%} for operators"
-        notes.append(f"The noise band for speed is {widths}.")
-    else:
-        notes.append(f"Speed is not judged across different hardware: {'; '.join(other_hardware)}.")
-    vouched, judged_now = (
-        {key for key, row in rows.items() if row["verdict"] != Verdict.SKIPPED}
-        for rows in (before, after)
-    )
-    if unmatched := judged_now - vouched:
-        share = f"{counted(len(unmatched), 'row')} of the {len(judged_now)}"
-        notes.append(f"The baseline has no verdict on {share} that the new run judged.")
-    return {
-        "baseline": baseline,
-        "flags": [{"kind": kind, "message": message} for kind, message in flags],
-        "changes": _changes(old, new),
+    With `accept`, a run that has nothing else against it starts each changed row's baseline anew.
+    """
+    new = new | {"comparison": None}
+    contrast = _Contrast(baseline, new, bands)
+    flags, notes = contrast.flags(), list(contrast.notes())
+    # A row that vanishes is missed on each machine that has timed it.
+    distinct = dict.fromkeys(flag for found in flags.values() for flag in found)
+    listed = [{"kind": kind, "message": message} for kind, message in distinct]
+    accepted = accept and is_accepted(new)
+    if accepted:
+        baseline = baseline.without({*flags, *contrast.improved(), *contrast.new_data()})
+    elif accept:
+        notes.insert(0, "Nothing is accepted from a run that fails, or that judged nothing.")
+    elif improved := contrast.improved():
+        better = f"{counted(len(improved), 'row')} beat the baseline by more than noise"
+        notes.append(f"{better}. Accept a run, and a loss of that gain will be flagged.")
+    comparison = {
+        "baseline": baseline.name,
+        "flags": [] if accepted else listed,
+        "accepted": listed if accepted else [],
+        "changes": contrast.changes(),
         "notes": notes,
     }
+    unjudged = list(dict.fromkeys([*new["unjudged"], *contrast.unjudged()]))
+    return new | {"comparison": comparison, "baseline": list(baseline.nights), "unjudged": unjudged}
 
 
 def in_words(comparison: Comparison, most: int | None = None) -> list[str]:
-    flags = [f"Flag, {flag['kind']}: {flag['message']}" for flag in comparison["flags"]]
+    flags, accepted = (
+        [f"{word}, {flag['kind']}: {flag['message']}" for flag in comparison[key]]
+        for word, key in (("Flag", "flags"), ("Accepted", "accepted"))
+    )
     changes = [f"Changed: {change}." for change in comparison["changes"]]
     found = counted(len(flags), "flag") if flags else "nothing is flagged"
-    parts = flags, changes, comparison["notes"]
+    if accepted:
+        found = f"{counted(len(accepted), 'flag')} accepted"
+    parts = flags, accepted, changes, comparison["notes"]
     return [
         f"Against {comparison['baseline']}: {found}.",
         *(line for lines in parts for line in capped(lines, most or len(lines))),
     ]
 
 
-def _by_key(rows: Sequence[Row], same_hardware: bool) -> dict[tuple[str, int], Row]:
-    """Thread counts follow the hardware, so there they pair up by rank."""
+class _Contrast:
+    """A run's rows, each beside the baseline's median for it."""
 
-    def rank(row: Row) -> tuple[int, str, str]:  # not as they finished, which xdist shuffles
-        return row["threads"] or 0, row["reproduce"] or "", row.get("data_fingerprint") or ""
-
-    parts = KEY if same_hardware else [part for part in KEY if part != "threads"]
-    seen, keyed = Counter[str](), {}
-    for row in sorted(rows, key=rank):
-        key = key_of(row, parts)
-        seen[key] += 1
-        keyed[key, seen[key]] = row
-    return keyed
-
-
-def _new_failure(old: Row | None, new: Row, same_hardware: bool) -> Iterator[Flag]:
-    if new["verdict"] not in RED or new["waiver"]:
-        return
-    if new["cause"] == Cause.NOISY or (new["cause"] == Cause.SLOW and not same_hardware):
-        return
-    if old is None or (old["verdict"], old["cause"]) != (new["verdict"], new["cause"]):
-        yield "new failure", explained(new)
-
-
-def _no_longer_judged(old: Row, new: Row, same_hardware: bool) -> Iterator[Flag]:
-    if new["verdict"] != Verdict.SKIPPED or old["verdict"] == Verdict.SKIPPED:
-        return
-    # A budget is met or missed by an estimate from tonight's timings.
-    if new["cause"] != Cause.OVER_BUDGET and (same_hardware or not is_timed(new)):
-        yield "no longer judged", explained(new)
-
-
-def _score_falls(old: Row, new: Row) -> Iterator[Flag]:
-    """Scores repeat exactly on one machine. Another one rounds differently, as a precision does."""
-    for name, now in new.get("metrics", {}).items():
-        then = old["metrics"].get(name)
-        if not then or then["value"] is None or now["value"] is None:
-            continue
-        if now["limit"] is None and any(score["limit"] for score in new["metrics"].values()):
-            continue  # it is only reported, and one rare class can move it
-        limit = now["limit"] or _DEFAULT_LIMIT
-        reaches = [(s["upper"] - s["lower"]) / 2 for s in (then, now) if interval(s, "g")]
-        band = min(max(*reaches, limit / 10), limit) if reaches else limit / 4
-        fall = (then["value"] - now["value"]) * (1 if now["higher_is_better"] else -1)
-        if fall > band:
-            moved = f"{name} went from {then['value']:.4f} to {now['value']:.4f}"
-            yield "score", f"{name_of(new)}: {moved}, where noise explains {band:.2g}."
-
-
-def _changes(old: Document, new: Document) -> list[str]:
-    def circumstances(document: Document) -> dict[str, Any]:
-        return document["machine"].get("versions", {}) | {"commit": document["run"]["commit"]}
-
-    def fingerprints(document: Document) -> dict[str, list[str]]:
-        rows = (row for row in document["results"] if row.get("data_fingerprint"))
-        return {
-            f"the data fingerprint of {group[0]['case']}": sorted(
-                {row["data_fingerprint"] for row in group}
-            )
-            for group in grouped(rows, "case")
+    def __init__(self, baseline: Baseline, new: Document, bands: Bands) -> None:
+        self._baseline, self._new, self._bands = baseline, new, bands
+        self._before, self._after = baseline.medians(), by_slot(new)
+        self._seen_here = baseline.slots_on(new["machine"])
+        self._on_other_hardware = bool(self._before) and not self._seen_here
+        self._pairs = {
+            slot: (self._before[slot], row)
+            for slot, row in self._after.items()
+            if slot in self._before and row["verdict"] != Verdict.SKIPPED
         }
 
-    then, now = fingerprints(old), fingerprints(new)
-    shared = [{name: side[name] for name in then if name in now} for side in (then, now)]
-    return _differences(circumstances(old), circumstances(new)) + _differences(*shared)
+    def flags(self) -> dict[Slot, list[Flag]]:
+        flags = {slot: list(self._flags_on(slot, row)) for slot, row in self._after.items()}
+        ways = {slot.way for slot in self._after}
+        for slot, old in self._before.items():
+            # Other hardware may have had more cores, and so more thread counts.
+            if slot not in self._after and (slot in self._seen_here or slot.way not in ways):
+                flags[slot] = [("vanished", f"{old['name']} has no {old['kind']} row any more.")]
+        return {slot: found for slot, found in flags.items() if found}
+
+    def improved(self) -> list[Slot]:
+        return [
+            slot
+            for slot, (old, row) in self._pairs.items()
+            if any(self._falls(figures_of(row), old["figures"], row))
+        ]
+
+    def new_data(self) -> dict[Slot, str]:
+        def change(old: Measurement, row: Row) -> list[str]:
+            key, what = (
+                ("examples", "the number of examples in a timed pass")
+                if is_timed(row)
+                else ("data_fingerprint", "the data fingerprint")
+            )
+            then, now = ({f"{what} of {row['case']}": side.get(key)} for side in (old, row))
+            return _differences(then, now) if old[key] and row.get(key) else []
+
+        return {slot: words for slot, pair in self._pairs.items() for words in change(*pair)}
+
+    def changes(self) -> list[str]:
+        then, now = (
+            run["machine"].get("versions", {}) | {"commit": run["run"]["commit"]}
+            for run in (self._baseline.latest, self._new)
+        )
+        return [*_differences(then, now), *dict.fromkeys(self.new_data().values())]
+
+    def unjudged(self) -> Iterator[str]:
+        has_timings = any(is_timed(row) and figures_of(row) for row in self._after.values())
+        if has_timings and self._on_other_hardware:
+            yield "Speed was not compared: the baseline is from other hardware."
+
+    def notes(self) -> Iterator[str]:
+        """What was not compared comes first, since a summary shows only the first few."""
+        latest, nights = self._baseline.latest, self._baseline.nights
+        judged = [row for row in self._after.values() if row["verdict"] != Verdict.SKIPPED]
+        if self._on_other_hardware:
+            other = _differences(hardware(nights[-1]["machine"]), hardware(self._new["machine"]))
+            yield f"Speed is not judged across different hardware: {'; '.join(other)}."
+        if threaded := sum(map(is_threaded_operator, judged)):
+            yield (
+                f"The speed of {counted(threaded, 'operator')} was not compared, since that is "
+                "done on one thread only. Give hp.parametrize threads=[1]."
+            )
+        if unmatched := len(judged) - len(self._pairs):
+            share = f"{counted(unmatched, 'row')} of the {len(judged)}"
+            yield f"The baseline has no verdict on {share} that the new run judged."
+        if nights and not self._baseline.vouches:
+            yield "The baseline is incomplete, so it vouches for less."
+        if (then := began(latest)) and (now := began(self._new)) and now < then:
+            yield "The new run is older than its baseline."
+        if counts := [old["nights"] for old, _ in self._pairs.values() if old["figures"]]:
+            span = " to ".join(map(str, sorted({min(counts), max(counts)})))
+            since = f", starting on {first:%Y-%m-%d}" if (first := began(nights[0])) else ""
+            yield f"The baseline has {span} of its {NIGHTS} nights{since}."
+        if self._seen_here:
+            widths = f"{self._bands.models:.0%}, and {self._bands.operators:.0%} for operators"
+            yield f"The noise band for speed is {widths}."
+
+    def _flags_on(self, slot: Slot, row: Row) -> Iterator[Flag]:
+        old = self._before.get(slot)
+        if self._is_new_failure(old, row):
+            yield "new failure", explained(row)
+        if old is None:
+            return
+        # A budget is met or missed by an estimate from tonight's timings.
+        if row["verdict"] == Verdict.SKIPPED and row["cause"] != Cause.OVER_BUDGET:
+            yield "no longer judged", explained(row)
+        for kind, evidence in self._falls(old["figures"], figures_of(row), row):
+            yield kind, f"{name_of(row)}: {evidence}."
+
+    def _is_new_failure(self, old: Measurement | None, row: Row) -> bool:
+        if row["verdict"] not in RED or row["waiver"] or row["cause"] == Cause.NOISY:
+            return False
+        if old is None:
+            return not (row["cause"] == Cause.SLOW and self._on_other_hardware)
+        return (old["verdict"], old["cause"]) != (row["verdict"], row["cause"])
+
+    def _falls(
+        self, old: Mapping[str, Figure], new: Mapping[str, Figure], row: Row
+    ) -> Iterator[Flag]:
+        if is_timed(row):
+            return slowdowns(old, new, row["kind"], self._bands)
+        return _score_falls(old, new, row.get("metrics", {}))
+
+
+def _score_falls(
+    old: Mapping[str, Figure], new: Mapping[str, Figure], metrics: Mapping[str, Any]
+) -> Iterator[Flag]:
+    """Scores repeat exactly on one machine. Another one rounds differently, as a precision does."""
+    # A score that is only reported may be moved by one rare class.
+    gated = {name: metric for name, metric in metrics.items() if metric["limit"] is not None}
+    for name, metric in (gated or metrics).items():
+        if name not in old or name not in new:
+            continue
+        then, now, limit = old[name], new[name], metric["limit"] or _DEFAULT_LIMIT
+        reaches = [(s["upper"] - s["lower"]) / 2 for s in (then, now) if interval(s, "g")]
+        band = min(max(*reaches, limit / 10), limit) if reaches else limit / 4
+        fall = (then["value"] - now["value"]) * (1 if metric["higher_is_better"] else -1)
+        if fall > band:
+            moved = f"{name} went from {then['value']:.4f} to {now['value']:.4f}"
+            yield "score", f"{moved}, where noise explains {band:.2g}"
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -52,6 +52,7 @@ def new_document(
         "notes": list(notes),
         "unjudged": list(unjudged),
         "comparison": None,
+        "baseline": None,
         "results": list(rows),
     }
 

@@ -58,19 +58,23 @@ def find_runs(paths: Sequence[Path]) -> Runs:
     return Runs(columns, histories)
 
 
+def runs_under(folder: Path) -> dict[Path, Document]:
+    runs = {}
+    for file in sorted(folder.rglob("*.json")):
+        if any(part.startswith(".") for part in file.relative_to(folder).parts):
+            continue  # such as .venv, or the ._results.json that macOS adds to a copy
+        with suppress(*[OtherJsonError] * (file.name != FILE_NAME)):  # such as out.json
+            runs[file] = load(file)
+    return runs
+
+
 def _runs_at(path: Path) -> Iterator[_Found]:
     if not path.is_dir():
         yield _Found(path, load(path), named=True)
         return
-    runs = []
-    for file in sorted(path.rglob("*.json")):
-        if any(part.startswith(".") for part in file.relative_to(path).parts):
-            continue  # such as .venv, or the ._results.json that macOS adds to a copy
-        with suppress(*[OtherJsonError] * (file.name != FILE_NAME)):  # such as out.json
-            runs.append(_Found(file, load(file), named=file == path / FILE_NAME))
-    if not runs:
+    if not (runs := runs_under(path)):
         raise UsageError(f"{path} holds no results. Give a {FILE_NAME}, or a folder with some.")
-    yield from runs
+    yield from (_Found(file, run, named=file == path / FILE_NAME) for file, run in runs.items())
 
 
 def _current(runs: Sequence[_Found]) -> list[_Found]:

@@ -1,14 +1,14 @@
-"""Whether a timed row got slower between two runs on one machine. docs/nightly.md has the rules."""
+"""Whether a timed row got slower on the same hardware. docs/nightly.md has the rules."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from statistics import median
-from typing import Any
 
-from halfproof.judge.speed import bounds_of_median
-from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import Row
-from halfproof.report.tables import formatted, interval, name_of
+from halfproof.report.measurements import Figure
+from halfproof.report.tables import interval
+
+# A ratio cancels a shared machine's drift. Throughput does not, so it is given more room.
+_THROUGHPUT_BAND = 0.5
 
 
 @dataclass(frozen=True)
@@ -19,47 +19,36 @@ class Bands:
     operators: float = 0.40
 
 
-@dataclass(frozen=True)
-class Slowdown:
-    kind: str
-    evidence: str
+def slowdowns(
+    old: Mapping[str, Figure], new: Mapping[str, Figure], kind: str, bands: Bands
+) -> Iterator[tuple[str, str]]:
+    """The name of each flag, and its evidence. `kind` is the row's."""
+    band = bands.operators if kind == "op" else bands.models
+    both = {name: (old[name], new[name]) for name in old.keys() & new.keys()}
+    fallen = {name for name, (then, now) in both.items() if _fell(then, now, band)}
+
+    if "speedup" in fallen:
+        ends = (f"{end['value']:.2f}x ({interval(end, '.2f')})" for end in both["speedup"])
+        yield "speed-up", f"the speed-up fell from {' to '.join(ends)}"
+    # Efficiency also falls when the peak rises, and GFLOP/s when the whole machine is slower.
+    if {"efficiency", "gflops"} <= fallen:
+        ends = (f"{end['value']:.0%}" for end in both["efficiency"])
+        yield "efficiency", f"the efficiency fell from {' to '.join(ends)} of the peak"
+    elif "throughput" in both:
+        then, now = (end["value"] for end in both["throughput"])
+        least = then * (1 - max(band, _THROUGHPUT_BAND))
+        if now < least or math.isclose(now, least):
+            unit = "calls" if kind == "op" else "examples"
+            moved = f"{_rate(then)} to {_rate(now)} {unit} a second"
+            yield "throughput", f"the throughput fell from {moved}"
 
 
-def slowdowns(old: Row, new: Row, bands: Bands) -> Iterator[Slowdown]:
-    if Verdict.SKIPPED in (old["verdict"], new["verdict"]):
-        return
-    band = bands.operators if new["kind"] == "op" else bands.models
-    kept = 1 - band
-
-    then, now = old.get("speedup"), new.get("speedup")
-    if then and now and _fell(then, now, kept):
-        moved = " to ".join(f"{s['value']:.2f}x ({interval(s, '.2f')})" for s in (then, now))
-        evidence = f"{name_of(new)}: the speed-up fell from {moved}."
-        yield Slowdown("speed-up", evidence)
-
-    if _efficiency_fell(old, new, kept):
-        moved = " to ".join(formatted(row["efficiency"], ".0%") for row in (old, new))
-        evidence = f"{name_of(new)}: the efficiency fell from {moved} of the peak."
-        yield Slowdown("efficiency", evidence)
-
-
-def _fell(then: Mapping[str, Any] | None, now: Mapping[str, Any] | None, kept: float) -> bool:
-    """To under that share, and beyond both intervals. Too few rounds for one prove nothing."""
-    if not then or not now or then["lower"] is None or now["upper"] is None:
+def _fell(then: Figure, now: Figure, band: float) -> bool:
+    """By more than the band, and beyond both intervals. Too few rounds for one prove nothing."""
+    if then["lower"] is None or now["upper"] is None:
         return False
-    return now["upper"] < then["lower"] and now["value"] < then["value"] * kept
+    return bool(now["upper"] < then["lower"] and now["value"] < then["value"] * (1 - band))
 
 
-def _efficiency_fell(old: Row, new: Row, kept: float) -> bool:
-    """Efficiency also falls when the peak rises, and GFLOP/s in a machine's slow spell."""
-    return all(_fell(_rate(old, name), _rate(new, name), kept) for name in ("efficiency", "gflops"))
-
-
-def _rate(row: Row, figure: str) -> dict[str, float] | None:
-    """A figure that goes as one over the time, with the interval that its samples give it."""
-    if not (value := row.get(figure)):
-        return None
-    samples = row["samples"] or [1.0]
-    work = value * median(samples)
-    fast, slow = bounds_of_median(samples) or (min(samples), max(samples))
-    return {"value": value, "lower": work / slow, "upper": work / fast}
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

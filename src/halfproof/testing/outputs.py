@@ -7,14 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from halfproof.choices import DEVICES, PRECISIONS
-from halfproof.report.document import (
-    FILE_NAME,
-    Document,
-    results_file,
-    staged,
-    to_json,
-    write_whole,
-)
+from halfproof.report.document import FILE_NAME, Document, staged, to_json, write_whole
 from halfproof.testing.requirements import NONE
 from halfproof.testing.scopes import marks_asked_for
 
@@ -26,8 +19,7 @@ class Outputs:
     def __init__(self, options: Namespace, working_folder: Path) -> None:
         self._options, self._working_folder = options, working_folder
         self.folder = self._path("halfproof_report") or working_folder / DEFAULT_FOLDER
-        baseline = self._path("halfproof_baseline")
-        self.baseline = baseline and results_file(baseline)
+        self.baseline = self._path("halfproof_baseline")
         self._hold: ExitStack | None = None
         self._closed = False
 

@@ -10,13 +10,12 @@ from warnings import WarningMessage
 import pytest
 
 from halfproof.errors import UsageError
-from halfproof.report.compare import compare
+from halfproof.report.baseline import Baseline, read_baseline
+from halfproof.report.compare import compared
 from halfproof.report.document import (
     Document,
     Row,
     describe_run,
-    judged,
-    load,
     new_document,
     objections,
 )
@@ -42,7 +41,7 @@ class Run:
         self._ledger = Ledger(config.option)
         self._started: dict[str, str | None] | None = None
         self._machine: dict[str, Any] = {}
-        self._baseline: Document | None = None
+        self._baseline: Baseline | None = None
         self._early_rows: list[Row] = []  # of the test that is running
         self._finished_tests = 0
         self._open_tests: set[str] = set()  # a count alone would be made up by reruns
@@ -177,9 +176,8 @@ class Run:
             self._notes += unused_speed_limits(self._config.option, ledger.rows)
         final = self._document(complete=complete)
         if self._baseline and complete:
-            name = str(self._config.option.halfproof_baseline)
-            rows_alone: Document = final | {"problems": []}  # the report lists those already
-            final["comparison"] = compare(self._baseline, rows_alone, name, settings.bands)
+            accept = self._config.option.halfproof_accept
+            final = compared(final, self._baseline, settings.bands, accept=accept)
         if (reasons := objections(final)) and not session.testsfailed:
             junit.add_failure(self._config, reasons)
             session.testsfailed += 1
@@ -218,11 +216,13 @@ class Run:
     def _read_baseline(self) -> None:
         path, required = self._outputs.baseline, BASELINE in self._config.option.halfproof_require
         if path and path.exists():
-            self._baseline = load(path)
-            if required and not (self._baseline["complete"] and judged(self._baseline["results"])):
+            self._baseline = read_baseline(path, self._config.option.halfproof_baseline)
+        if self._baseline:
+            if required and not self._baseline.vouches:
                 raise UsageError(f"The required baseline {path} is incomplete, or judged nothing.")
             return
-        missing = f"The baseline is missing: there is no {path}, so nothing was compared."
+        absent = f"run that passed in {path}" if path and path.exists() else path
+        missing = f"The baseline is missing: there is no {absent}, so nothing was compared."
         if required:
             raise UsageError(
                 missing if path else "A baseline is required. Give --halfproof-baseline."
@@ -244,4 +244,4 @@ class Run:
             notes=[*narrowing(self._config.option), *self._notes, *self._ledger.notes()],
             unjudged=[*self._ledger.unjudged(), *dict.fromkeys(self._unjudged)],
             run=self._started,
-        )
+        ) | {"baseline": self._baseline and list(self._baseline.nights)}
