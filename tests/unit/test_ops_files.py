@@ -37,7 +37,8 @@ TENSILE = """- {MinimumRequiredVersion: 4.6.0}
 - null
 """
 OWN = "- {op: gemm, m: 3, n: 4, k: 5}\n"
-SAMPLES = {".txt": BENCH, ".textproto": BENCHMARK, ".yaml": TENSILE, ".yml": OWN}
+JSON = '[{"op": "gemm", "m": 3, "n": 4, "k": 5}]\n'
+SAMPLES = {".txt": BENCH, ".textproto": BENCHMARK, ".yaml": TENSILE, ".yml": OWN, ".json": JSON}
 
 
 @pytest.fixture
@@ -134,6 +135,33 @@ def test_a_json_listing_reads_back(read, ops):
     assert read(".json", json.dumps([op.to_dict() for op in ops])) == ops
 
 
+@seeded
+@given(
+    st.text() | st.sampled_from(["\N{ROCKET}", "a\x85 b\u2028", "\x7f", "null", "<<", "\\"]),
+    st.booleans(),
+    st.sampled_from([None, "\t"]),
+    st.sampled_from([".json", ".yaml"]),
+)
+def test_json_is_read_by_its_own_rules(read, label, ascii_only, indent, suffix):
+    op = Gemm(label=label, m=1, n=2, k=3, alpha=1e-07)
+    style = {"ensure_ascii": ascii_only, "indent": indent, "separators": (",", "\n:")}
+    assert read(suffix, json.dumps([op.to_dict()], **style)) == [op]
+
+
+def test_aliases_and_merge_keys(read):
+    ops = read(
+        ".yaml",
+        """
+        - &a {op: gemm, m: &size 8, n: *size, k: 1}
+        - &b {n: 2, <<: *a, batch: 5}
+        - {<<: [{k: 3}, *b, *a]}
+        - *a
+        """,
+    )
+    found = [(op.m, op.n, op.k, op.batch) for op in ops]
+    assert found == [(8, 8, 1, 1), (8, 2, 1, 5), (8, 2, 3, 5), (8, 8, 1, 1)]
+
+
 @pytest.mark.parametrize("suffix", SAMPLES)
 @settings(seeded, max_examples=300)
 @given(st.integers(0, 200), st.integers(0, 12), st.text("{}[]:,-#'\"\\\n\0 &*!|0ae.", max_size=4))
@@ -205,6 +233,15 @@ MALFORMED = [
     (".yaml", OWN.replace(", k: 5", ""), "line 1: a gemm needs k"),
     (".yaml", OWN.replace("n:", "m:"), "line 1: a key is given twice"),
     (".yaml", "[" * 100_000, "line 1: .*(nesting depth|20 levels)"),
+    (".yaml", OWN + "- {<<: 3}", "line 2: the merge key << takes a mapping"),
+    (".yaml", "- &a {<<: *a}", "line 1: no whole value above is &a"),
+    (".yaml", OWN + "---\n" + OWN, "line 3: a second document"),
+    (".yaml", f"- &a [{'x,' * 1000}]\n" + "- *a\n" * 2000, "line 1000: .* with aliases written"),
+    (".yaml", f"- &a {'x' * 10**6}\n" + "- *a\n" * 9, "line 9: .* with aliases written out"),
+    (".json", "[" * 100_000, "line 1: .*20 levels"),
+    (".json", '[\n{"op": "gemm" "m": 1}]', "line 2: this is not valid JSON"),
+    (".json", '[\n{"label": "\\ud83d"}]', "line 2: this is half of a UTF-16 surrogate pair"),
+    (".json", '[\n\n{"op": "gemm", "m": 1, "m": 2}]', "line 3: a key is given twice"),
 ]
 
 

@@ -1,7 +1,4 @@
-"""YAML lists: Tensile's logic files, and halfproof's own, which is also what `--list` prints.
-
-It reads YAML's nodes, which know their lines, and leaves every scalar as text until it is needed.
-"""
+"""YAML or JSON lists: Tensile's logic files, and halfproof's own, as `--list --json` prints it."""
 
 import reprlib
 from collections.abc import Callable, Iterator
@@ -9,17 +6,12 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from halfproof.choices import require_one_of
 from halfproof.errors import UsageError
+from halfproof.ops.files.nodes import Node, compose
 from halfproof.ops.files.text import at_line, number, whole
 from halfproof.ops.shapes import Convolution, Gemm, Product
 
-MAX_DEPTH = 20
-MAX_NODES = 1_000_000
-
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _OPS: dict[str, type[Product]] = {kind.op: kind for kind in (Gemm, Convolution)}
 _DERIVED = ("op", "flops", "output")
 _TENSILE_TYPES = {"0": "fp32", "1": "fp64", "4": "fp16", "7": "bf16"}
@@ -27,61 +19,44 @@ _PROBLEM_TYPE, _SIZES = 4, 7  # places in a logic file
 
 
 def read_list(path: Path, text: str) -> Iterator[Product]:
-    root = _compose(path, text)
+    root = compose(path, text)
     if root is None:
         return
-    with at_line(path, _line(root)):
+    with at_line(path, root.line):
         items = _items(root)
-        is_tensile = bool(items) and "MinimumRequiredVersion" in _mapping(items[0])
+    if not items:
+        return
+    with at_line(path, items[0].line):
+        is_tensile = "MinimumRequiredVersion" in _mapping(items[0])
     if is_tensile:
         yield from _tensile(path, items)
         return
     for item in items:
-        with at_line(path, _line(item)):
+        with at_line(path, item.line):
             yield _own(_mapping(item))
 
 
-def _compose(path: Path, text: str) -> yaml.Node | None:
-    try:
-        depth = 0  # libyaml's composer recurses, and would overflow the stack
-        for count, event in enumerate(yaml.parse(text, _Loader)):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH or count > MAX_NODES:
-                raise UsageError(
-                    f"{path}, line {_line(event)}: this is over the limit of {MAX_DEPTH} levels "
-                    f"or {MAX_NODES:,} values."
-                )
-        return yaml.compose(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {error.problem}.") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, text.find(chr(error.character))) + 1
-        raise UsageError(f"{path}, line {line}: {error.reason}.") from None
-
-
-def _tensile(path: Path, items: list[yaml.Node]) -> Iterator[Gemm]:
-    with at_line(path, _line(items[-1])):
+def _tensile(path: Path, items: list[Node]) -> Iterator[Gemm]:
+    with at_line(path, items[-1].line):
         if len(items) <= _SIZES:
             raise UsageError(f"the file ends after {len(items)} items; the sizes are the eighth.")
-    with at_line(path, _line(items[_PROBLEM_TYPE])):
+    with at_line(path, items[_PROBLEM_TYPE].line):
         problem = _mapping(items[_PROBLEM_TYPE])
         if missing := {"DataType", "TransposeA", "TransposeB"} - problem.keys():
             raise UsageError(f"the problem type has no {min(missing)}.")
         data_type = _text("DataType", problem["DataType"])
         flags = [_flag(key, problem[key]) for key in ("TransposeA", "TransposeB")]
-    with at_line(path, _line(items[_SIZES])):
-        entries = [] if _is_null(items[_SIZES]) else _items(items[_SIZES])
+    with at_line(path, items[_SIZES].line):
+        entries = [] if items[_SIZES].value is None else _items(items[_SIZES])
     listed_type = _TENSILE_TYPES.get(data_type)
     for entry in entries:
-        with at_line(path, _line(entry)):
+        with at_line(path, entry.line):
             sizes = list(_wholes("A size", _items(entry)[0])) if _items(entry) else []
             if len(sizes) < 4:
                 raise UsageError("an entry must start with [M, N, batch, K].")
             m, n, batch, k = sizes[:4]
             yield Gemm(
-                label=f"line {_line(entry)}",
+                label=f"line {entry.line}",
                 listed_type=listed_type,
                 unsupported=None if listed_type else f"DataType {data_type} is not checked",
                 m=m,
@@ -92,7 +67,7 @@ def _tensile(path: Path, items: list[yaml.Node]) -> Iterator[Gemm]:
             )
 
 
-def _own(entry: dict[str, yaml.Node]) -> Product:
+def _own(entry: dict[str, Node]) -> Product:
     if "op" not in entry:
         raise UsageError("an entry needs `op: gemm` or `op: convolution`.")
     require_one_of("op", op := _text("op", entry["op"]), _OPS)
@@ -101,29 +76,21 @@ def _own(entry: dict[str, yaml.Node]) -> Product:
     for key, node in entry.items():
         if key not in _DERIVED:
             require_one_of("key", key, known)
-            if not _is_null(node):
+            if node.value is not None:
                 given[key] = _CONVERTERS[known[key].type](key, node)
     if missing := [k for k, field in known.items() if field.default is MISSING and k not in given]:
         raise UsageError(f"a {op} needs {' and '.join(missing)}.")
     return _OPS[op](**given)
 
 
-def _line(place: Any) -> int:
-    return place.start_mark.line + 1
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag.endswith(":null")
-
-
-def _items(node: yaml.Node) -> list[yaml.Node]:
-    if not isinstance(node, yaml.SequenceNode):
+def _items(node: Node) -> list[Node]:
+    if not isinstance(node.value, list):
         raise UsageError("expected a list.")
     return node.value
 
 
-def _mapping(node: yaml.Node) -> dict[str, yaml.Node]:
-    if not isinstance(node, yaml.MappingNode):
+def _mapping(node: Node) -> dict[str, Node]:
+    if not isinstance(node.value, tuple):
         raise UsageError("expected keys and values, as in {op: gemm, m: 64, n: 64, k: 64}.")
     mapping = {_text("A key", key): value for key, value in node.value}
     if len(mapping) < len(node.value):
@@ -131,28 +98,28 @@ def _mapping(node: yaml.Node) -> dict[str, yaml.Node]:
     return mapping
 
 
-def _text(name: str, node: yaml.Node) -> str:
-    if not isinstance(node, yaml.ScalarNode):
+def _text(name: str, node: Node) -> str:
+    if not isinstance(node.value, str):
         raise UsageError(f"{name} must be a single value.")
     return node.value
 
 
-def _flag(name: str, node: yaml.Node) -> bool:
+def _flag(name: str, node: Node) -> bool:
     text = _text(name, node)
     if (flag := {"true": True, "1": True, "false": False, "0": False}.get(text.lower())) is None:
         raise UsageError(f"{name} must be true or false, not {reprlib.repr(text)}.")
     return flag
 
 
-def _whole(name: str, node: yaml.Node) -> int:
+def _whole(name: str, node: Node) -> int:
     return whole(name, _text(name, node))
 
 
-def _number(name: str, node: yaml.Node) -> float:
+def _number(name: str, node: Node) -> float:
     return number(name, _text(name, node))
 
 
-Converter = Callable[[str, yaml.Node], Any]
+Converter = Callable[[str, Node], Any]
 
 
 def _each(convert: Converter) -> Converter:
