@@ -108,6 +108,14 @@ def test_the_first_piece_decides_and_a_dropped_type_is_o(tagger, write):
     assert fp32_scores(case)[0] == pytest.approx({"precision": 1, "recall": 0.9, "f1": 18 / 19})
 
 
+def test_a_files_ids_are_not_taken_for_the_models(tagger, write):
+    data = write('{"tokens": ["ada", "lee", "a"], "ner_tags": [0, 1, 2]}\n' * 9)
+    with pytest.raises(hp.UsageError, match="--tag-names"):
+        hub_case(tagger, data, label_map="MISC=O")
+    case = hub_case(tagger, data, label_map="MISC=O", tag_names=["PER-B", "PER-I", "O"])
+    assert fp32_scores(case)[0]["f1"] == 1
+
+
 def test_a_long_sentence_is_one_example_with_whole_chunks(tagger, write):
     chunk = "ada\tB-PER\n" + "lees\tI-PER\n" * POSITIONS + "a\tO\n"
     files = write(chunk * 5, "long"), write("ada\tS-PER\n\nada\tB-PER\nlee\tE-PER\n", "bioes")
@@ -246,9 +254,9 @@ def test_arguments_make_a_case_and_can_be_given_again(tagger, write):
     with pytest.raises(hp.UsageError, match="--data"):
         case_from_arguments(str(tagger), parser.parse_args([]))
 
-    data = write("ada:B-who\n\n" * 4)
+    data = write("ada:1\n\n" * 4)
     options = "--label-map MISC=O --label-map who=PER --batch-size 3 --delimiter : --tag-column=-1"
-    args = parser.parse_args(["--data", str(data), *options.split()])
+    args = parser.parse_args(["--data", str(data), "--tag-names", "O,B-who", *options.split()])
     assert sorted(batch.size for batch in case_from_arguments(str(tagger), args).batches()) == [
         1,
         3,

@@ -32,6 +32,20 @@ def test_tags_are_renamed_on_either_side(data, label_map, outputs, gold):
 
 
 @pytest.mark.parametrize(
+    ("model", "data", "label_map", "outputs", "gold"),
+    [
+        ("O PER-B PER-I", "B-PER", "", "O B-PER I-PER", "B-PER"),
+        ("O PER-B n-B n-I", "B-who", "PER=who,n=O", "O B-who O O", "B-who"),
+        ("O PER-B PER-I", "B-PER I-PER", "PER-I=PER-B", "O B-PER B-PER", "B-PER B-PER"),
+        ("LABEL_0 LABEL_1", "O B-PER", "LABEL_0=O,LABEL_1=PER-B", "O B-PER", "O B-PER"),
+        ("O B-PER", "0 1 2", "0=B-PER,1=O,2=B-X,X=O", "O B-PER", "B-PER O O"),
+    ],
+)
+def test_positions_last_and_ids(model, data, label_map, outputs, gold):
+    assert matched(match_tags, model.split(), data, label_map) == (outputs, gold)
+
+
+@pytest.mark.parametrize(
     ("model", "data", "label_map", "gold"),
     [
         (CLASSES, "1 0", "", "POSITIVE NEGATIVE"),
@@ -72,6 +86,8 @@ def test_a_mismatch_offers_a_map_that_works(match, model, data, said, offer):
         (match_tags, TAGS, "B-gene", "", r"--label-map 'gene=\?'"),
         (match_tags, TAGS, "B-PER", "MISC=O,MISC=PER", "twice"),
         (match_tags, ["LABEL_0", "LABEL_1"], "O B-PER", "", r"LABEL_0=\?"),
+        (match_tags, ["0", "1"], "0 1", "", "f, line 3: the tag 0 is an id.*--tag-names"),
+        (match_tags, ["LABEL_0", "LABEL_1"], "0 1", "0=LABEL_0,1=LABEL_1", "--tag-names"),
         (match_classes, CLASSES, "1 2", "", "Only the data has '1', '2'"),
         (match_classes, CLASSES, "POSITIVE", "NEGATIVE=POSITIVE", "one class"),
     ],

@@ -51,6 +51,10 @@ def labelled(source):
         ),
         ("sheet.csv", "Names;\nTAG;Word\nB-PER;Ada\nO;ran\n;\nO;#\nB-LOC;Oslo\n"),
         ("ids.csv", "Sentence #,Word,Tag\nS 1,Ada,B-PER\n,ran,O\nS 2,#,O\n,Oslo,B-LOC\n"),
+        ("gaps.csv", "sent_id,word,tag\n1,Ada,B-PER\n,,\n1,ran,O\n2,#,O\n\n,Oslo,B-LOC\n"),
+        ("docs.csv", "doc,sent,word,tag\na,0,Ada,B-PER\na,0,ran,O\nb,0,#,O\nb,0,Oslo,B-LOC\n"),
+        ("windows.csv", "Ada,B-PER\r\r\nran,O\r\r\n\r\r\n#,O\r\r\nOslo,B-LOC\r\r\n"),
+        ("position-last", "1 Ada PER-B x\n2 ran O x\n\n1 # O x\n2 Oslo LOC-B x\n"),
         ("padded.txt", "Ada, B-PER\nran, O\n\n#, O\nOslo, B-LOC\n"),
         (
             "json.txt",
@@ -81,6 +85,44 @@ def test_conllu_leaves_out_ranges_and_empty_nodes(opened, name):
     )
     assert tagged(opened(name, content)) == [(["Do", "n't"], ["AUX", "PART"])]
     assert tagged(opened(name, content, tag_column="XPOS"))[0][1] == ["xAUX", "xPART"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "O, B-PER,B-LOC",
+        "['O', 'PER-B', 'LOC-B']",
+        '{"2": "B-LOC", "0": "O", "1": "B-PER"}',
+        ("O", "B-PER", "B-LOC"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("f", "Ada 1\nran 0\n\n# 0\nOslo 2\n"),
+        ("tag-first", "1\tAda\n0\tran\n\n0\t#\n2\tOslo\n"),
+        ("f.csv", "word,tag\nAda,1.0\nran,0.0\n,\n#,0.0\nOslo,2.0\n"),
+        ("lines", "Ada ran\tLABEL_1 LABEL_0\n# Oslo\tLABEL_0 LABEL_2\n"),
+        ("numpy.csv", "tokens,ner_tags\n['Ada' 'ran'],[1 0]\n['#' 'Oslo'],[0 2]\n"),
+        ("f.json", '{"words":["Ada","ran"],"ner":[1,0]}{"words":["#","Oslo"],"ner":[0,2]}'),
+    ],
+)
+def test_ids_take_the_names_that_are_given(opened, name, content, names):
+    assert tagged(opened(name, content, tag_names=names)) == SENTENCES
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("O,B-X", "line 2: --tag-names has no name for -100"),
+        ("O,,B-X", "not a name for each id"),
+        ("LABEL_0,LABEL_1", "not a name for each id"),
+        ("['O', ", "not a name for each id"),
+    ],
+)
+def test_names_that_do_not_fit(opened, names, message):
+    with pytest.raises(UsageError, match=message):
+        tagged(opened("f", "a 1\nb -100\n", tag_names=names))
 
 
 def test_a_short_first_sentence_is_not_a_title(opened):

@@ -105,11 +105,41 @@ def test_tables(saved, table, delimiter, quoting, header, title, order, saving):
     assert [(text.text, text.label) for text in read_labelled_texts(source)] == table
 
 
+values = st.recursive(
+    st.sampled_from([None, -1, 0, 1, 3, 1.5, "", "a", "a b", "reject"]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["text", "start", "end", "label", "token_start", "token_end"]), inner
+        )
+    ),
+    max_leaves=8,
+)
+
+
+@seeded
+@given(st.fixed_dictionaries({}, optional=dict.fromkeys(["text", "tokens", "spans"], values)))
+def test_any_spans_are_read_or_refused(saved, changes):
+    sound = {"text": "a b", "spans": [[0, 1, "X"]]}
+    with suppress(UsageError):
+        assert read_sentences(saved("f.jsonl", json.dumps([sound, sound | changes])))
+
+
 @settings(seeded, max_examples=600)
 @given(
     st.lists(
         st.sampled_from(
-            [*'\n\n\t\t ,;"#{}[]:1a_', "O", "B-X", "text", "label", "tokens", "tag", "-DOCSTART-"]
+            [
+                *'\n\n\t\t ,;"#{}[]:1a_/\x02',
+                "O",
+                "B-X",
+                "X-B",
+                "text",
+                "label",
+                "tokens",
+                "tag",
+                "-DOCSTART-",
+            ]
         ),
         max_size=25,
     ),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 
@@ -109,6 +110,22 @@ def test_paired_verdict(write, score, lost, options, status, verdict, cause):
     assert (report["f1"], report["changed"], report["low"]["correct"]) == (1, lost, 2000 - lost)
     assert report["metrics"]["recall"]["drop"] == pytest.approx(lost / 2000)
     assert f"\n{verdict}" in score(*files, *options)[1]
+
+
+def test_ids_are_scored_only_by_their_names(write, score):
+    right = ["0 0 0 1 2 0 0 0"] * 2000
+    low = ["0 0 0 1 0 0 0 0"] * 80 + right[80:]
+    files = write("gold", ["O O O B-X I-X O O O"] * 2000), write("fp32", right), write("low", low)
+    status, out, err = score(*files)
+    assert (status, out) == (2, "")
+    assert re.search("fp32, line 1: the tag 0 is an id.*--tag-names", err)
+    status, report, _ = score(*files, "--tag-names", "O,B-X,I-X", "--json")
+    assert (status, report["f1"], report["low"]["f1"]) == (1, 1, pytest.approx(0.96))
+
+
+def test_each_file_has_its_own_spelling(write, score):
+    gold, predicted = write("gold", ["M-B M-I X-B"]), write("fp32", ["B-M I-M B-X"])
+    assert score(gold, predicted, "--json")[1]["f1"] == 1
 
 
 def test_torch_is_never_imported(write):

@@ -11,6 +11,10 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
     "format": {"choices": FORMATS, "help": "default: from the file's name and the task"},
     "token_column": {"metavar": "COLUMN", "help": f"the tokens' column or key: {_COLUMN}"},
     "tag_column": {"metavar": "COLUMN", "help": "the gold tags' column or key"},
+    "tag_names": {
+        "metavar": "NAME,...",
+        "help": "for tags that are stored as ids: their names in order, as in O,B-PER,I-PER",
+    },
     "text_column": {"metavar": "COLUMN", "help": "the texts' column or key"},
     "label_column": {"metavar": "COLUMN", "help": "the labels' column or key"},
     "delimiter": {"metavar": "CHAR", "help": "what parts the columns: a character, tab or space"},

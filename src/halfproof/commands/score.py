@@ -9,20 +9,19 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from halfproof.commands.read_options import add_read_arguments, given_read_options
-from halfproof.data.align import align
-from halfproof.data.chunks import as_chunk_tags, chunks
-from halfproof.data.columns import PREDICTED
+from halfproof.data.align import Chunks, align
+from halfproof.data.columns import PREDICTED, TAG, Role
 from halfproof.data.examples import Sentence
-from halfproof.data.read import read_sentences
+from halfproof.data.ids import ASK_FOR_NAMES, tag_id
+from halfproof.data.read import first_lines, read_sentences
 from halfproof.data.source import ReadOptions, Source
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit
 from halfproof.judge.verdicts import exit_status
 
 if TYPE_CHECKING:
-    from halfproof.tasks.tallies import MatchPair, MatchTally
+    from halfproof.tasks.tallies import MatchTally
 
-Tags = list[list[str]]
 Report = dict[str, Any]
 
 
@@ -45,11 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from halfproof.tasks.tallies import MatchTally  # NumPy is slow to import
+    from halfproof.tasks.tallies import MatchPair, MatchTally  # NumPy is slow to import
 
     limit = parse_limit(args.max_drop)
-    gold, predictions = _read(args)
-    pairs = _pairs([sentence.tags for sentence in gold], predictions[0], predictions[-1])
+    gold, *predictions = _read(args)
+    wanted, *found = (_chunks(gold, side) for side in (gold, *predictions))
+    pairs = [
+        MatchPair(right, fp32, low, places=len(sentence.tags))
+        for sentence, right, fp32, low in zip(gold, wanted, found[0], found[-1], strict=True)
+    ]
     tally = MatchTally()
     for pair in pairs:
         tally.add(pair)
@@ -65,31 +68,22 @@ def run(args: argparse.Namespace) -> int:
     return exit_status([report["verdict"]]) if args.low else 0
 
 
-def _read(args: argparse.Namespace) -> tuple[list[Sentence], list[Tags]]:
+def _read(args: argparse.Namespace) -> list[list[Sentence]]:
+    """The gold sentences, and then those of each run."""
     options = ReadOptions(**given_read_options(args))
     if args.predicted is None:
         return _read_combined(Source.open(args.gold, options), args.predicted_column)
 
-    gold = read_sentences(Source.open(args.gold, options))
+    gold = _named(Source.open(args.gold, options), TAG)
     options = replace(options, tag_column=args.predicted_column or options.tag_column)
-    predictions = []
-    for path in filter(None, (args.predicted, args.low)):
-        aligned = align(gold, read_sentences(Source.open(path, options), PREDICTED))
-        if lines := aligned.differing_lines:
-            _note(
-                f"{len(lines):,} tokens of {path} are not the gold file's, the first on line "
-                f"{lines[0]}. They are scored by position."
-            )
-        predictions.append(aligned.tags)
-    return gold, predictions
+    paths = filter(None, (args.predicted, args.low))
+    return [gold, *(_named(Source.open(path, options), PREDICTED) for path in paths)]
 
 
-def _read_combined(
-    source: Source, predicted_column: str | None
-) -> tuple[list[Sentence], list[Tags]]:
+def _read_combined(source: Source, predicted_column: str | None) -> list[list[Sentence]]:
     def column(choice: str | int) -> list[Sentence]:
         options = replace(source.options, tag_column=choice)
-        return read_sentences(replace(source, options=options), PREDICTED)
+        return _named(replace(source, options=options), PREDICTED)
 
     advice = "Give a PREDICTED file too, or --tag-column and --predicted-column."
     chosen = source.options.tag_column
@@ -102,22 +96,25 @@ def _read_combined(
     # Without this, a file of tokens and gold tags would score 0 and look like a bad model.
     if not (chosen and predicted_column) and not gold_tags & predicted_tags:
         raise source.error(gold[0].line, f"the last two columns have no tag in common. {advice}")
-    return gold, [[sentence.tags for sentence in predicted]]
+    return [gold, predicted]
 
 
-def _pairs(gold: Tags, fp32: Tags, low: Tags) -> list[MatchPair]:
-    from halfproof.tasks.tallies import MatchPair
+def _named(source: Source, role: Role) -> list[Sentence]:
+    sentences = read_sentences(source, role)
+    for tag, line in first_lines(sentences).items():
+        if tag_id(tag) is not None:
+            raise source.error(line, f"the tag {tag} is an id. {ASK_FOR_NAMES}")
+    return sentences
 
-    names = sorted({tag for side in (gold, fp32, low) for tags in side for tag in tags})
-    try:
-        as_chunk_tag = dict(zip(names, as_chunk_tags(names), strict=True)).__getitem__
-    except UsageError as error:
-        raise UsageError(f"Gold and predicted tags are of different kinds: {error}") from None
-    pairs = []
-    for sentence in zip(gold, fp32, low, strict=True):
-        wanted, before, after = (chunks(map(as_chunk_tag, tags)) for tags in sentence)
-        pairs.append(MatchPair(wanted, before, after, places=len(sentence[0])))
-    return pairs
+
+def _chunks(gold: list[Sentence], predicted: list[Sentence]) -> list[Chunks]:
+    aligned = align(gold, predicted)
+    if lines := aligned.differing_lines:
+        _note(
+            f"{len(lines):,} tokens of {predicted[0].path} are not the gold file's, the first on "
+            f"line {lines[0]}. They are scored by position."
+        )
+    return aligned.chunks
 
 
 def _scores(tally: MatchTally, side: int) -> Report:

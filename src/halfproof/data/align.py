@@ -1,19 +1,52 @@
-"""Lines predictions up with gold sentences by position, as conlleval does."""
+"""Lines predictions up with gold sentences: by position, as conlleval does, or spans by text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
+from typing import Any
 
+from halfproof.data.chunks import Span, as_chunk_tags, chunks
 from halfproof.data.examples import Sentence, place
 from halfproof.errors import UsageError
+
+Chunks = Mapping[Any, str]  # each type, by its start and end
 
 
 @dataclass(frozen=True)
 class Aligned:
-    tags: list[list[str]]  # for each gold sentence
+    chunks: list[Chunks]  # for each gold sentence, with the ends counted in its tokens
     differing_lines: list[int]  # where a token is not the gold one
 
 
 def align(gold: list[Sentence], predicted: list[Sentence]) -> Aligned:
+    names = sorted({tag for side in (gold, predicted) for each in side for tag in each.tags})
+    try:
+        as_chunk_tag = dict(zip(names, as_chunk_tags(names), strict=True)).__getitem__
+    except UsageError as error:
+        raise UsageError(f"Gold and predicted tags are of different kinds: {error}") from None
+
+    if (gold[0].spans or predicted[0].spans) and _letters(gold[0]) and _letters(predicted[0]):
+        moved = [
+            _moved(chunks(map(as_chunk_tag, found.tags)), found, wanted)
+            for wanted, found in zip(gold, _with_the_same_texts(gold, predicted), strict=True)
+        ]
+        return Aligned(moved, [])
+
+    _require_the_same_lengths(gold, predicted)
+    tags = (as_chunk_tag(tag) for sentence in predicted for tag in sentence.tags)
+    gold_tokens = (token for sentence in gold for token in sentence.tokens)
+    tokens = (pair for each in predicted for pair in zip(each.tokens, each.lines, strict=True))
+    return Aligned(
+        [chunks(islice(tags, len(sentence.tags))) for sentence in gold],
+        [
+            line
+            for (token, line), wanted in zip(tokens, gold_tokens, strict=True)
+            if token and token != wanted
+        ],
+    )
+
+
+def _require_the_same_lengths(gold: list[Sentence], predicted: list[Sentence]) -> None:
     """Tokens may differ, since taggers rewrite them. Their number may not."""
     totals = [sum(len(sentence.tags) for sentence in side) for side in (gold, predicted)]
     if len(predicted) > 1:  # a file with no sentence breaks takes the gold file's
@@ -29,14 +62,35 @@ def align(gold: list[Sentence], predicted: list[Sentence]) -> Aligned:
             "The files must line up."
         )
 
-    tags = (tag for sentence in predicted for tag in sentence.tags)
-    gold_tokens = (token for sentence in gold for token in sentence.tokens)
-    tokens = (pair for each in predicted for pair in zip(each.tokens, each.lines, strict=True))
-    return Aligned(
-        [list(islice(tags, len(sentence.tags))) for sentence in gold],
-        [
-            line
-            for (token, line), wanted in zip(tokens, gold_tokens, strict=True)
-            if token and token != wanted
-        ],
-    )
+
+def _with_the_same_texts(gold: list[Sentence], predicted: list[Sentence]) -> list[Sentence]:
+    """Passes over a text that has no gold spans, such as one that its annotator rejected."""
+    rest = iter(predicted)
+    matched: list[Sentence] = []
+    for wanted in gold:
+        letters = _letters(wanted)
+        found = next((each for each in rest if _letters(each) == letters), None)
+        if found is None:
+            after = f" after line {matched[-1].line}" if matched else ""
+            raise UsageError(
+                f"{place(wanted)}: {predicted[0].path} does not have this text{after}. The files "
+                "must line up."
+            )
+        matched.append(found)
+    return matched
+
+
+def _moved(found: dict[Span, str], source: Sentence, gold: Sentence) -> Chunks:
+    """An end that lies within a gold token is a fraction, and so matches no gold chunk's."""
+    if source.tokens == gold.tokens:
+        return found
+    sizes = [len("".join(token.split())) for token in gold.tokens]
+    starts = [at + part / size for at, size in enumerate(sizes) for part in range(size)]
+    ends = [at + (part + 1) / size for at, size in enumerate(sizes) for part in range(size)]
+    edges = [0, *accumulate(len("".join(token.split())) for token in source.tokens)]
+    starts, ends = [*starts, len(sizes)], [0, *ends]
+    return {(starts[edges[start]], ends[edges[end]]): kind for (start, end), kind in found.items()}
+
+
+def _letters(sentence: Sentence) -> str:
+    return "".join(sentence.text.split())

@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from halfproof.data.ids import tag_id
 from halfproof.errors import UsageError
 
 Span = tuple[int, int]
+
+CHUNK_TAG = re.compile(r"O|[BIESLUM]-.+|.+-[BIESLUM]|[BI]")
 
 # BILOU and BMES spell the same positions as BIOES.
 _POSITIONS = {"B": "B", "I": "I", "M": "I", "E": "E", "L": "E", "S": "S", "U": "S"}
@@ -20,22 +23,47 @@ def split_tag(tag: str) -> tuple[str, str]:
     prefix, _, kind = tag.partition("-")
     if prefix not in _POSITIONS:
         raise UsageError(
-            f"{tag!r} is not a chunk tag. Expected O, or a type after B-, I-, E-, S-, L- or U-."
+            f"{tag!r} is not a chunk tag. Expected O, or a type and one of the positions B, I, E, "
+            "S, L or U, as in B-PER or PER-B."
         )
     return _POSITIONS[prefix], kind
 
 
+def position_first(labels: Sequence[str]) -> list[str]:
+    """Spells PER-B as B-PER. The rest of the set decides a tag such as S-B or B-GRADE-I."""
+    first = [label for label in labels if re.match(r"[BI]-.", label)]
+    last = [label for label in labels if re.search(r".-[BI]$", label)]
+    singles = all(re.fullmatch(r"O|(?![BIESLUM]-).+-[ESU]", label) for label in labels)
+    if not last and not singles:
+        return list(labels)
+
+    def respelled(label: str) -> str:
+        kind, _, position = label.rpartition("-")
+        may_stay = label.partition("-")[0] in _POSITIONS and len(first) >= len(last)
+        return f"{position}-{kind}" if kind and position in _POSITIONS and not may_stay else label
+
+    return [respelled(label) for label in labels]
+
+
+def has_positions(labels: Sequence[str]) -> bool:
+    # "B_PER" and "per-b" mean positions too. Scoring those token by token would flatter them.
+    marked = any(re.search(r"^[BIESLU][-_]|[-_][BI]$", label, re.I) for label in labels)
+    return marked or set(labels) <= {"O", *_POSITIONS}
+
+
 def as_chunk_tags(labels: Sequence[str]) -> list[str]:
     """Checks a tag set. In one with no positions, such as parts of speech, a token is a chunk."""
+    wanted = "Tagging needs the tags' names in the order of their ids, such as O, B-PER, I-PER"
     if not labels or not all(isinstance(label, str) for label in labels):
-        raise UsageError("Tagging needs the tags' names in the order of their ids, such as B-PER.")
-    # "B_PER" and "PER-B" mean positions too. Scoring those token by token would flatter them.
-    positioned = any(re.search(r"^[BIESLU][-_]|[-_][BI]$", label, re.I) for label in labels)
-    if not positioned and not set(labels) <= {"O", *_POSITIONS}:
+        raise UsageError(f"{wanted}.")
+    if ids := [label for label in labels if tag_id(label) is not None]:
+        raise UsageError(f"{wanted}. {ids[0]!r} does not say where a chunk starts, or if it is O.")
+    labels = position_first(labels)
+    if not has_positions(labels):
         return [label if label == "O" else f"S-{label}" for label in labels]
     for label in labels:
         split_tag(label)
-    return list(labels)
+    return labels
 
 
 def chunks(tags: Iterable[str]) -> dict[Span, str]:

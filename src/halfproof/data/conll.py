@@ -1,8 +1,12 @@
 """CoNLL columns and CoNLL-U: a token a line, and a blank line after each sentence."""
 
+from itertools import pairwise
+
+from halfproof.data.chunks import CHUNK_TAG, position_first
 from halfproof.data.columns import PREDICTED, TAG, TOKEN, Role
-from halfproof.data.conll_rows import CHUNK_TAG, WORD_ID, Sheet, read_sheet
+from halfproof.data.conll_rows import WORD_ID, Sheet, read_sheet
 from halfproof.data.examples import Sentence
+from halfproof.data.ids import tag_id
 from halfproof.data.source import Source
 
 
@@ -48,6 +52,8 @@ def _tag_column(source: Source, sheet: Sheet, role: Role) -> int:
         return 0
     if not tagged and sheet.is_conllu:
         return role.require(source, line, sheet.header, width, "upos")
+    if not tagged and width == 2 and _holds_ids(sheet, 0) and not _holds_ids(sheet, 1):
+        return 0
     if not tagged:
         # Parts of speech, say, which look like any other word.
         simple = width <= 2 or (width == 3 and _is_bookkeeping(sheet, 0))
@@ -82,8 +88,15 @@ def _holds_chunk_tags(cells: list[str]) -> bool:
     return 2 * sum(1 for cell in cells if CHUNK_TAG.fullmatch(cell)) > len(cells)
 
 
+def _holds_ids(sheet: Sheet, at: int) -> bool:
+    """Whether the column has numbers that do more than count each sentence's words."""
+    ids = [[tag_id(cells[at]) for _, cells in rows] for rows in sheet.sentences]
+    numbers = [[number for number in each if number is not None] for each in ids]
+    return ids == numbers and any(b != a + 1 for each in numbers for a, b in pairwise(each))
+
+
 def _types(sheet: Sheet, at: int) -> set[str]:
-    return {tag[2:] for tag in set(_column(sheet, at)) - {"O"}}
+    return {tag[2:] for tag in position_first(list(set(_column(sheet, at)) - {"O"}))}
 
 
 def _column(sheet: Sheet, at: int) -> list[str]:

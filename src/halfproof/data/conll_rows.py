@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass
 
+from halfproof.data.chunks import CHUNK_TAG
 from halfproof.data.columns import TAG, TOKEN, plain
 from halfproof.data.rows import TITLE_ROWS, Row, likely_delimiters, row, split_rows, usual_width
 from halfproof.data.source import Source
 
-CHUNK_TAG = re.compile(r"O|[BIESLUM]-.+|[BI]")
 WORD_ID = re.compile(r"\d+([-.]\d+)?")
 
 _CONLLU = ["id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc"]
-_SENTENCE_NAMES = ("sentence", "sentence_id", "sentence_idx", "sent_id")
+_SENTENCE_NAME = re.compile(r"sent(ence)?_?(id|idx|index|no|num|number)?")
+_DOCUMENT_NAME = re.compile(r"doc(ument)?_?(id|idx|index|no|num|number)?")
 _COMMENT = re.compile(r"# [^=]+=")
 _DOCUMENT = "-DOCSTART-"
 _SAMPLED_LINES = 2000
@@ -108,10 +109,11 @@ def _has_chunk_tag(cells: list[str]) -> bool:
 
 
 def _sentences(source: Source, rows: list[Row], header: list[str], width: int) -> list[list[Row]]:
-    numbered = next((at for at, name in enumerate(header) if plain(name) in _SENTENCE_NAMES), None)
+    numbers = dict.fromkeys(_numbering_columns(header, rows), "")
     sentences: list[list[Row]] = [[]]
-    number = ""
     for line, cells in rows:
+        if not cells and numbers:
+            continue  # where sentences are numbered, an empty row ends nothing
         if not cells or cells[0].startswith(_DOCUMENT) or cells == header:
             sentences.append([])
             continue
@@ -128,11 +130,21 @@ def _sentences(source: Source, rows: list[Row], header: list[str], width: int) -
                 f"expected {width} columns, but found {len(cells)}. Mend the line, or give "
                 "--delimiter or --format.",
             )
-        if numbered is not None and cells[numbered] not in ("", number):
-            number = cells[numbered]
+        if changed := {at: cells[at] for at in numbers if cells[at] not in ("", numbers[at])}:
+            numbers |= changed
             sentences.append([])
         sentences[-1].append(Row(line, cells))
     return sentences
+
+
+def _numbering_columns(header: list[str], rows: list[Row]) -> list[int]:
+    """The column that names each token's sentence, and with it the one for its document."""
+    filled = [at for at in range(len(header)) if any(any(cells[at : at + 1]) for _, cells in rows)]
+    sentence, document = (
+        [at for at in filled if name.fullmatch(plain(header[at]))]
+        for name in (_SENTENCE_NAME, _DOCUMENT_NAME)
+    )
+    return sentence[:1] + document if sentence else []
 
 
 def _is_spaced_comment(cells: list[str], tags: set[str]) -> bool:

@@ -10,6 +10,7 @@ class Sentence:
     tags: list[str]
     path: Path
     lines: list[int]  # of each token
+    spans: bool = False  # whether the file marks stretches of a text, and not tokens
 
     @property
     def line(self) -> int:

@@ -8,16 +8,21 @@ from typing import Any
 from halfproof.data.columns import LABEL, TAG, TEXT, TOKEN, Role
 from halfproof.data.examples import Sentence, Text
 from halfproof.data.source import Column, Source
+from halfproof.data.spans import Record, read_spans, span_key
 
-_OBJECT_START = re.compile(r"[^\s,\[\]]")
+_RECORD_START = re.compile(r'\[(?=\s*")|[^\s,\[\]]')
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-Record = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
 
 
 def read_json_sentences(source: Source, role: Role = TAG) -> list[Sentence]:
+    records = list(_records(source))
+    if (key := span_key(source, records, role)) is not None:
+        sentences = read_spans(source, records, key, role)
+        for sentence in sentences:
+            _string(source, sentence.line, "".join(sentence.tokens + sentence.tags), TOKEN)
+        return sentences
     options, sentences = source.options, []
-    for line, record in _records(source):
+    for line, record in records:
         tags = _strings(source, line, record, role, options.tag_column)
         tokens = [""] * len(tags)
         if role is TAG or TOKEN.matches([key for key, _ in record], options.token_column):
@@ -42,16 +47,21 @@ def read_json_texts(source: Source, labelled: bool) -> list[Text]:
 def _records(source: Source) -> Iterator[tuple[int, Record]]:
     text, decoder = source.text, json.JSONDecoder(object_pairs_hook=tuple)
     line, start, end = 1, 0, 0
-    while found := _OBJECT_START.search(text, end):
+    while found := _RECORD_START.search(text, end):
         line += text.count("\n", start, found.start())
         start = found.start()
-        if found[0] != "{":
-            raise source.error(line, "expected a JSON object. If this is not JSON, give --format.")
         try:
-            pairs, end = decoder.raw_decode(text, start)
+            value, end = decoder.raw_decode(text, start) if found[0] in "[{" else (None, end)
         except (ValueError, RecursionError) as error:
             raise source.error(line, f"this is not valid JSON ({error}).") from None
-        yield line, list(pairs)
+        match value:
+            case tuple(pairs):
+                yield line, list(pairs)
+            case [str(words), tuple(annotations)]:  # spaCy's training examples
+                yield line, [("text", words), *annotations]
+            case _:
+                problem = "expected a JSON object. If this is not JSON, give --format."
+                raise source.error(line, problem)
 
 
 def _value(source: Source, line: int, record: Record, role: Role, chosen: Column) -> Any:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Self
 
 from halfproof.choices import require_one_of
+from halfproof.data.ids import TagNames, names_by_id
 from halfproof.errors import UsageError
 
-FORMATS = ("conll", "conllu", "jsonl", "csv", "tsv", "text")
+FORMATS = ("conll", "conllu", "lines", "jsonl", "csv", "tsv", "text")
 MAX_FILE_BYTES = 128 * 2**20
 
 Column = str | int | None  # a name, or a number counted from 1, or from the end if negative
@@ -22,7 +23,9 @@ _SUFFIXES = {
     ".ndjson": "jsonl",
     ".tsv": "tsv",
 }
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_START = re.compile(
+    r'\s*(\[\s*)?(\[\s*"([^"\\\n]|\\.)*+"\s*,\s*)?\{\s*"[^"\n]*"\s*:'  # or spaCy's [text, {...
+)
 _DELIMITER_NAMES = {"tab": "\t", r"\t": "\t", "space": " "}
 
 
@@ -33,6 +36,7 @@ class ReadOptions:
     format: str | None = None
     token_column: Column = None
     tag_column: Column = None
+    tag_names: TagNames | None = None
     text_column: Column = None
     label_column: Column = None
     delimiter: str | None = None
@@ -41,6 +45,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.format is not None:
             require_one_of("format", self.format, FORMATS)
+        if self.tag_names is not None:
+            names_by_id(self.tag_names)
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise UsageError(
                 f"--delimiter takes a character, tab or space, not {self.delimiter!r}."
@@ -63,7 +69,8 @@ class Source:
     def open(cls, path: str | Path, options: ReadOptions | None = None) -> Self:
         path, options = Path(path), options or ReadOptions()
         text = _decode(path, _read_bytes(path), options.encoding or "utf-8-sig")
-        source = cls(path, text.replace("\r\n", "\n").replace("\r", "\n"), options)
+        # On Windows, Python's csv module ends a row in \r\r\n unless it is told otherwise.
+        source = cls(path, re.sub(r"\r\r\n|\r\n?", "\n", text), options)
         if "\0" in text:
             raise source.error(
                 source.text.count("\n", 0, source.text.index("\0")) + 1,

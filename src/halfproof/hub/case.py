@@ -38,7 +38,8 @@ def hub_case(
     label_map: renames the model's labels or the data's. `{"MISC": "O"}` drops a type.
     batch_size: by default, as many examples as fill 256 tokens.
     max_length: the tokens in one window. Longer examples take several.
-    read_options: format, token_column, tag_column, text_column, label_column, delimiter, encoding.
+    read_options: format, token_column, tag_column, tag_names, text_column, label_column,
+        delimiter and encoding.
     """
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"--batch-size must be 1 or more, not {batch_size}.")

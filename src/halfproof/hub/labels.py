@@ -5,7 +5,9 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from halfproof.data.chunks import position_first
 from halfproof.data.columns import listed
+from halfproof.data.ids import ASK_FOR_NAMES, tag_id
 from halfproof.errors import UsageError
 
 _POSITIONED = re.compile(r"([BIESLUM]-)(.+)")
@@ -33,9 +35,15 @@ def parse_label_map(text: str) -> dict[str, str]:
 
 def match_tags(model: Sequence[str], data: Mapping[str, str], renames: Mapping[str, str]) -> Labels:
     """`data` has each of the file's tags, with the place where it first appears."""
-    _require_known(renames, {name for tag in (*model, *data) for name in (tag, _type(tag))})
-    outputs = [_renamed_tag(tag, renames) for tag in model]
-    gold = {tag: _renamed_tag(tag, renames) for tag in data}
+    model = position_first(model)
+    known = {name for tag in (*model, *data) for name in (tag, _type(tag))}
+    renames = {
+        old if old in known else position_first([old])[0]: new for old, new in renames.items()
+    }
+    _require_known(renames, known | {_type(new) for old, new in renames.items() if _is_id(old)})
+    outputs = _renamed_tags(model, renames)
+    gold = dict(zip(data, _renamed_tags(list(data), renames), strict=True))
+    _require_names(model, outputs, gold, data, renames)
     predicted = dict.fromkeys(_type(tag) for tag in outputs if tag != "O")
     places = {_type(gold[tag]): data[tag] for tag in reversed(gold) if gold[tag] != "O"}
     if not places:
@@ -45,18 +53,14 @@ def match_tags(model: Sequence[str], data: Mapping[str, str], renames: Mapping[s
     model_only = [name for name in predicted if name not in places and name not in kept]
     data_only = [name for name in sorted(places) if name not in predicted and name not in kept]
     if model_only or data_only:
-        if _are_ids(data, model):
-            offer, advice = {tag: model[int(tag)] for tag in data}, "If those are the model's ids"
-        elif all(re.fullmatch(r"LABEL_\d+", tag) for tag in model):
-            offer, advice = dict.fromkeys(model, "?"), "To name the tag of each output"
+        offer = _pairs_by_spelling(data_only, model_only)
+        advice = "To score what they share"
+        unpaired = [name for name in model_only if name not in offer.values()]
+        if offer or places.keys() & predicted:
+            offer |= {name: "O" for name in data_only + unpaired if name not in offer}
         else:
-            offer, advice = _pairs_by_spelling(data_only, model_only), "To score what they share"
-            unpaired = [name for name in model_only if name not in offer.values()]
-            if offer or places.keys() & predicted:
-                offer |= {name: "O" for name in data_only + unpaired if name not in offer}
-            else:
-                offer, advice = dict.fromkeys(data_only, "?"), "To say which is which"
-            advice = f"NAME=O drops a type; NAME=NAME keeps it and counts it wrong.\n{advice}"
+            offer, advice = dict.fromkeys(data_only, "?"), "To say which is which"
+        advice = f"NAME=O drops a type; NAME=NAME keeps it and counts it wrong.\n{advice}"
         raise _mismatch(model_only, data_only, places, advice, {**renames, **offer})
     return _labels(outputs, gold)
 
@@ -97,11 +101,35 @@ def _type(tag: str) -> str:
     return found[2] if (found := _POSITIONED.fullmatch(tag)) else tag
 
 
-def _renamed_tag(tag: str, renames: Mapping[str, str]) -> str:
-    if tag in renames or not (found := _POSITIONED.fullmatch(tag)):
-        return renames.get(tag, tag)
-    new = renames.get(found[2], found[2])
-    return "O" if new == "O" else found[1] + _type(new)
+def _renamed_tags(tags: Sequence[str], renames: Mapping[str, str]) -> list[str]:
+    """Whole tags first, and then types, so that `--label-map 3=B-MISC,MISC=O` drops the 3s."""
+    renamed = []
+    for old, tag in zip(tags, position_first([renames.get(t, t) for t in tags]), strict=True):
+        if (found := _POSITIONED.fullmatch(tag)) and (old == tag or _is_id(old)):
+            new = renames.get(found[2], found[2])
+            tag = "O" if new == "O" else found[1] + _type(new)
+        renamed.append(tag)
+    return renamed
+
+
+def _require_names(
+    model: Sequence[str],
+    outputs: list[str],
+    gold: Mapping[str, str],
+    places: Mapping[str, str],
+    renames: Mapping[str, str],
+) -> None:
+    """A file's ids are never taken for the model's, since the two are so often in other orders."""
+    unnamed = [old for old, new in zip(model, outputs, strict=True) if _is_id(new)]
+    if ids := [old for old, new in gold.items() if _is_id(new)]:
+        problem = f"{places[ids[0]]}: the tag {ids[0]} is an id. {ASK_FOR_NAMES}"
+        if not unnamed and _are_ids(ids, model):
+            offer = _as_option({**renames, **{tag: outputs[int(tag)] for tag in ids}})
+            problem += f"\nOnly if you know that they are the model's ids, use:  {offer}"
+        raise UsageError(problem)
+    if unnamed:
+        offer = _as_option({**renames, **dict.fromkeys(unnamed, "?")})
+        raise UsageError(f"The model's outputs have no names. To give each its tag, use:  {offer}")
 
 
 def _require_known(renames: Mapping[str, str], known: set[str]) -> None:
@@ -110,6 +138,10 @@ def _require_known(renames: Mapping[str, str], known: set[str]) -> None:
             f"--label-map renames {listed(unknown)}, which neither the model nor the data has. "
             f"They have {listed(sorted(known), _MOST_OFFERED)}."
         )
+
+
+def _is_id(tag: str) -> bool:
+    return tag_id(tag) is not None
 
 
 def _are_ids(labels: Collection[str], model: Sequence[str]) -> bool:
@@ -141,6 +173,9 @@ def _mismatch(
     if len(data_only) > _MOST_OFFERED:
         lines.append("With so many, check --tag-column or --label-column, and the model's task.")
     else:
-        pairs = ",".join(f"{old}={new}" for old, new in offer.items())
-        lines.append(f"{advice}, use:  --label-map {shlex.quote(pairs)}")
+        lines.append(f"{advice}, use:  {_as_option(offer)}")
     return UsageError("\n".join(lines))
+
+
+def _as_option(renames: Mapping[str, str]) -> str:
+    return "--label-map " + shlex.quote(",".join(f"{old}={new}" for old, new in renames.items()))

@@ -1,0 +1,40 @@
+"""Tags that are stored as ids. An id does not say where a chunk starts, or which tag is O."""
+
+import ast
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from halfproof.errors import UsageError
+
+TagNames = str | Sequence[str] | Mapping[Any, str]
+
+ASK_FOR_NAMES = "Give the tags' names in the order of their ids, as in --tag-names O,B-PER,I-PER."
+
+# transformers calls an unnamed output LABEL_1, and pandas may save 1 as 1.0.
+_ID = re.compile(r"(?:LABEL_)?(-?[0-9]{1,18})(?:\.0+)?", re.IGNORECASE)
+
+
+def tag_id(tag: str) -> int | None:
+    """None if the tag is a name."""
+    return int(found[1]) if (found := _ID.fullmatch(tag)) else _boolean(tag)
+
+
+def names_by_id(names: TagNames) -> dict[int, str]:
+    """Takes a list or an id2label dict, either as Python prints it, or "O,B-PER,I-PER"."""
+    try:
+        if isinstance(names, str):
+            printed = re.match(r"""\s*[\[{]\s*["'\d]""", names)
+            names = ast.literal_eval(names.strip()) if printed else names.split(",")
+        pairs = names.items() if isinstance(names, Mapping) else enumerate(names)
+        found = {int(at): name.strip() for at, name in pairs}
+    except (ValueError, SyntaxError, TypeError, AttributeError):
+        found = {}
+    if not found or any(not name or tag_id(name) is not None for name in found.values()):
+        raise UsageError(f"{reprlib.repr(names)} is not a name for each id. {ASK_FOR_NAMES}")
+    return found
+
+
+def _boolean(tag: str) -> int | None:
+    return {"false": 0, "true": 1}.get(tag.lower())

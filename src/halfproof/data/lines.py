@@ -1,0 +1,180 @@
+"""A sentence a line: its text in one column and all its tags in another, as LAC saves it."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from halfproof.data.chunks import CHUNK_TAG
+from halfproof.data.columns import PREDICTED, TAG, TEXT, TOKEN, Role
+from halfproof.data.examples import Sentence
+from halfproof.data.ids import tag_id
+from halfproof.data.rows import DELIMITERS, TITLE_ROWS, Row, sample, split_rows, usual_width
+from halfproof.data.source import Source
+
+_SEPARATOR = re.compile(r"\x02|\\002")  # LAC's, and as its manual prints it
+_LIST_ITEM = re.compile(r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+"|[^\s,]+""")
+_WORDS = replace(TOKEN, names=(*TOKEN.names, *TEXT.names, "text_a"))
+
+
+@dataclass(frozen=True)
+class _Table:
+    header: list[str]
+    rows: list[Row]
+    width: int
+
+    def column(self, at: int) -> list[str]:
+        return [cells[at] for _, cells in self.rows if len(cells) == self.width]
+
+
+def holds_lines(source: Source) -> bool:
+    return any(_tag_columns(table) for _, table in _samples(source))
+
+
+def read_lines(source: Source, role: Role) -> list[Sentence]:
+    """A file of predictions may hold tags alone. Its tokens are then empty."""
+    options = source.options
+    tagged = (delimiter for delimiter, table in _samples(source) if _tag_columns(table))
+    delimiter = next(tagged, options.separator or ("," if source.path.suffix == ".csv" else "\t"))
+    table = _table(source, split_rows(source, delimiter))
+    if not table.rows:
+        return []
+    for line, cells in table.rows:
+        if len(cells) != table.width:
+            raise source.error(line, f"expected {table.width} columns, but found {len(cells)}.")
+    line = table.rows[0].line
+    tag = role.find(source, line, table.header, table.width, options.tag_column)
+    if tag is None:
+        found = _tag_columns(table) or [table.width - 1]
+        if len(found) > 1 and role is not PREDICTED:
+            columns = " and ".join(str(at + 1) for at in found)
+            raise source.error(line, f"columns {columns} hold tags. Give {role.option}.")
+        tag = found[-1]
+    tags = [_split_tags(cell) for cell in table.column(tag)]
+    if table.width == 1 and role is not PREDICTED:
+        raise source.error(line, "expected a text and its tags, but found one column.")
+    words = [[""] * len(each) for each in tags]
+    if table.width > 1:
+        words = _tokens(source, table, tag, delimiter, [len(each) for each in tags])
+    return [
+        Sentence([token.strip() for token in tokens], its_tags, source.path, [line] * len(tokens))
+        for (line, _), tokens, its_tags in zip(table.rows, words, tags, strict=True)
+        if tokens
+    ]
+
+
+def _split_tags(cell: str) -> list[str]:
+    if _SEPARATOR.search(cell):
+        return [tag.strip() for tag in _SEPARATOR.split(cell)]
+    if cell.startswith("[") and cell.endswith("]"):
+        return _list_items(cell)
+    tags = cell.replace(",", " ").split()
+    return tags if _are_tags(tags) else cell.split()  # a comma is also a part of speech
+
+
+def _samples(source: Source) -> Iterator[tuple[str, _Table]]:
+    for delimiter in source.options.separator or DELIMITERS:
+        table = _table(source, sample(source, delimiter))
+        yield delimiter, table
+        if table.width > 1 and delimiter == "\t":  # prose has commas, but no tabs
+            return
+
+
+def _table(source: Source, rows: list[Row]) -> _Table:
+    """Leaves out blank rows, comments, titles and the header, which joined files repeat."""
+    rows = [row for row in rows if row.cells and (row.cells[1:] or row.cells[0][0] != "#")]
+    options = source.options
+    for at, (_, cells) in enumerate(rows[:TITLE_ROWS]):
+        if TAG.matches(cells, options.tag_column) and not any(map(_is_sequence, cells)):
+            return _Table(cells, [row for row in rows[at + 1 :] if row.cells != cells], len(cells))
+    width = usual_width(rows)
+    titles = next((at for at, row in enumerate(rows[:TITLE_ROWS]) if len(row.cells) > 1), 0)
+    return _Table([], rows[titles if width > 1 else 0 :], width)
+
+
+def _tag_columns(table: _Table) -> list[int]:
+    """The columns that hold several tags in a cell."""
+    columns = [[_split_tags(cell) for cell in table.column(at)] for at in range(table.width)]
+    found = [
+        at
+        for at, column in enumerate(columns)
+        if 2 * sum(map(_are_tags, column)) >= len(table.rows)
+        and any(len(tags) > 1 and _are_tags(tags) for tags in column)
+    ]
+    if table.width == 1:  # "O B-PER" on every line is two columns of tags
+        counts = {len(tags) for tags in columns[0]}
+        joined = any(_SEPARATOR.search(cell) for cell in table.column(0))
+        return found if joined or len(counts) > 1 or max(counts, default=0) > 3 else []
+    if found or not table.rows or all(map(CHUNK_TAG.fullmatch, table.column(-1))):
+        return found
+    # Parts of speech look like any other word, but there are as many of them as of tokens.
+    pairs = list(zip(table.column(-2), columns[-1], strict=True))
+    matched = sum(
+        len(tags) > 1 and any(len(split(text)) == len(tags) for split in _TOKENIZERS)
+        for text, tags in pairs
+    )
+    return [table.width - 1] if 2 * matched > len(table.rows) else []
+
+
+def _is_sequence(cell: str) -> bool:
+    return len(tags := _split_tags(cell)) > 1 and _are_tags(tags)
+
+
+def _are_tags(words: list[str]) -> bool:
+    """Whether all are ids, or chunk tags of one kind: "B-Type I" and "B-Level 1" are one tag."""
+    if all(tag_id(word) is not None for word in words):
+        return bool(words)
+    return set(words) <= set("OBIMES") or all(
+        word == "O" or (len(word) > 1 and CHUNK_TAG.fullmatch(word)) for word in words
+    )
+
+
+def _tokens(
+    source: Source, table: _Table, tag: int, delimiter: str, counts: list[int]
+) -> list[list[str]]:
+    """Splits every text in the one way that gives each tag a token."""
+    chosen = source.options.token_column
+    named = _WORDS.find(source, table.rows[0].line, table.header, table.width, chosen)
+    columns = [at for at in range(table.width) if at != tag] if named in (None, tag) else [named]
+    texts = [table.column(at) for at in columns]
+    if delimiter == "\t":  # padding and quote marks may be characters with tags of their own
+        lines = source.text.split("\n")
+        raw = [lines[line - 1].split("\t") + [""] * table.width for line, _ in table.rows]
+        texts += [[cells[at] for cells in raw] for at in columns]
+
+    misfits = []
+    for column in texts:
+        for split in _TOKENIZERS:
+            tokens = [split(text) for text in column]
+            wrong = [at for at, count in enumerate(counts) if len(tokens[at]) != count]
+            if not wrong:
+                return tokens
+            at = wrong[0]
+            misfits.append((len(wrong), abs(len(tokens[at]) - counts[at]), at, len(tokens[at])))
+    *_, at, found = min(misfits)
+    raise source.error(table.rows[at].line, f"there are {found} tokens, but {counts[at]} tags.")
+
+
+def _list_items(cell: str) -> list[str]:
+    """A list as Python or NumPy prints it, which is how pandas saves one."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return [cell]
+    return [_unquoted(item) for item in _LIST_ITEM.findall(cell[1:-1])]
+
+
+def _unquoted(item: str) -> str:
+    if len(item) < 2 or item[0] != item[-1] or item[0] not in "'\"":
+        return item
+    try:
+        return ast.literal_eval(item) if "\\" in item else item[1:-1]
+    except (ValueError, SyntaxError):
+        return item
+
+
+_TOKENIZERS: tuple[Callable[[str], list[str]], ...] = (
+    _SEPARATOR.split,
+    _list_items,
+    str.split,
+    list,
+    lambda text: list("".join(text.split())),
+)

@@ -1,0 +1,194 @@
+"""Labelled spans of a text, as Prodigy and spaCy save them, to tokens and tags."""
+
+import re
+import reprlib
+import unicodedata
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from halfproof.data.columns import TAG, TEXT, TOKEN, Role, listed, plain
+from halfproof.data.examples import Sentence
+from halfproof.data.source import Source
+from halfproof.errors import UsageError
+
+Record = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
+Records = list[tuple[int, Record]]  # each after its line
+
+_KEYS = ("spans", "ents", "entities", *TAG.names)
+# Thai, Lao, Myanmar, Khmer, kana, Han and Hangul, where a name may end within a run of letters.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\uac00-\ud7af]")
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = re.compile(rf"[^\W_{_IDEOGRAPHS}]+|\S")
+
+
+class _Stretch(NamedTuple):
+    """Characters, with the end exclusive. `name` is a token's text or a span's label."""
+
+    start: int
+    end: int
+    name: str
+
+
+def span_key(source: Source, records: Records, role: Role) -> str | None:
+    """The key that holds the spans. None if the file has a tag for each token instead."""
+    chosen = source.options.tag_column
+    wanted = _KEYS if chosen is None else (plain(str(chosen)),)
+    found: dict[str, int] = {}  # the first line on which each key has a span, or 0
+    for line, record in records:
+        for key, values in _lists(record):
+            if not any(plain(name) in wanted for name in (key, *key.split(".", 1))):
+                continue
+            if isinstance(values[0], list | tuple) if values else _has_text(record):
+                found[key] = found.get(key) or (line if values else 0)
+            elif values and (chosen is not None or plain(key) in TAG.names):
+                return None
+    filled = [key for key, line in found.items() if line]
+    if len(filled) > 1:
+        problem = f"there are spans under {listed(filled)}. Give one as {role.option}."
+        raise source.error(found[filled[1]], problem)
+    return next(iter(filled or found), None)
+
+
+def read_spans(source: Source, records: Records, key: str, role: Role) -> list[Sentence]:
+    sentences = []
+    for line, record in records:
+        if not _is_accepted(dict(record)):
+            continue
+        fields = {}
+        for field, chosen in ((TEXT, None), (TOKEN, source.options.token_column)):
+            keys = [name for name, _ in record]
+            at = field.find(source, line, keys, len(keys), chosen)
+            fields[field] = None if at is None else record[at][1]
+        try:
+            given = [value for name, value in _flattened(record) if name == key]
+            if len(given) > 1:
+                raise UsageError(f"{key!r} is given twice.")
+            tokens, tags = _tagged(fields[TEXT], fields[TOKEN], given[0] if given else None, role)
+        except UsageError as error:
+            raise source.error(line, str(error)) from None
+        if tokens:
+            sentences.append(Sentence(tokens, tags, source.path, [line] * len(tags), spans=True))
+    return sentences
+
+
+def _flattened(record: Record) -> Record:
+    """Each of spaCy's span groups is a key of its own, such as "spans.sc"."""
+    flat = []
+    for key, value in record:
+        grouped = key == "spans" and isinstance(value, tuple)
+        flat += [(f"{key}.{name}", group) for name, group in value] if grouped else [(key, value)]
+    return flat
+
+
+def _lists(record: Record) -> Record:
+    return [(key, value) for key, value in _flattened(record) if isinstance(value, list)]
+
+
+def _has_text(record: Record) -> bool:
+    return bool(TEXT.matches([key for key, _ in record], None))
+
+
+def _is_accepted(fields: dict[str, Any]) -> bool:
+    return fields.get("answer") not in ("reject", "ignore")
+
+
+def _tagged(text: Any, given: Any, spans: Any, role: Role) -> tuple[list[str], list[str]]:
+    if not isinstance(text, str | None) or (text is None and not given):
+        raise UsageError("the spans have no text. Expected it under the key 'text'.")
+    if not isinstance(spans, list | None) or not isinstance(given, list | None):
+        raise UsageError("expected a list of spans, and a list of tokens or none.")
+    tokens = _given_tokens(text, given) if given else []
+    stretches = sorted({found for span in spans or () if (found := _span(span, text, tokens))})
+    for one, other in pairwise(stretches):
+        if other.start < one.end:
+            raise UsageError(
+                f"{_shown(one)} overlaps {_shown(other)}, but a token takes one tag. Keep one."
+            )
+    if not given:
+        tokens = _words(text or "", stretches, may_cut=role is not TAG)
+    tokens = [token for token in tokens if token.name.strip()]
+
+    tags = ["O"] * len(tokens)
+    starts, ends = [token.start for token in tokens], [token.end for token in tokens]
+    for span in stretches:
+        first, stop = bisect_right(ends, span.start), bisect_left(starts, span.end)
+        if first >= stop:
+            raise UsageError(f"{_shown(span)} holds no token.")
+        for token in (tokens[first], tokens[stop - 1]):
+            if token.start < span.start or token.end > span.end:
+                raise UsageError(
+                    f"{_shown(span)} cuts the token {reprlib.repr(token.name)} ({token.start} to "
+                    f"{token.end}). Offsets count characters, and the end is exclusive."
+                )
+        tags[first:stop] = [f"B-{span.name}"] + [f"I-{span.name}"] * (stop - first - 1)
+    return [token.name.strip() for token in tokens], tags
+
+
+def _given_tokens(text: str | None, given: list[Any]) -> list[_Stretch]:
+    """Prodigy's tokens have a text and offsets, spaCy's have offsets, and others only a text."""
+    tokens, end = [], 0
+    for token in given:
+        fields = dict(token) if isinstance(token, tuple) else {"text": token}
+        name = fields.get("text")
+        if _are_offsets(fields.get("start"), fields.get("end")) and fields["start"] >= end:
+            start, end = fields["start"], fields["end"]
+            name = text[start:end] if name is None and text is not None else name
+        elif isinstance(name, str):
+            start = end if text is None else text.find(name, end)
+            if start < 0:
+                raise UsageError(f"the token {reprlib.repr(name)} is not in the text.")
+            end = start + len(name)
+        if not isinstance(name, str):
+            raise UsageError("the tokens need their texts, or their starts and ends, in order.")
+        tokens.append(_Stretch(start, end, name))
+    return tokens
+
+
+def _span(span: Any, text: str | None, tokens: list[_Stretch]) -> _Stretch | None:
+    """None for one that marks no chunk."""
+    fields = dict(span) if isinstance(span, tuple) else {}
+    if isinstance(span, list):
+        fields = dict(zip(("start", "end", "label"), span, strict=False))
+    start, end, label = fields.get("start", -1), fields.get("end", -1), fields.get("label")
+    if not _is_accepted(fields) or label == "O":
+        return None
+    first, last = fields.get("token_start", -1), fields.get("token_end", -1)
+    if (text is None or "start" not in fields) and _are_offsets(first, last) and last < len(tokens):
+        start, end = tokens[first].start, tokens[last].end  # Prodigy's token_end is inclusive
+    elif text is None:
+        start = -1
+    if not _are_offsets(start, end) or not isinstance(label, str | int) or label == "":
+        raise UsageError(
+            "a span needs a label, and a start and an end in the text, or a token_start and a "
+            f"token_end among the tokens. This one is {reprlib.repr(fields or span)}."
+        )
+    found = _Stretch(start, end, str(label).strip())
+    if found.end > max(len(text or ""), tokens[-1].end if tokens else 0):
+        raise UsageError(f"{_shown(found)} runs past the end of the text.")
+    if text and not tokens and fields.get("text") not in (None, there := text[start:end]):
+        raise UsageError(
+            f"{_shown(found)} is {reprlib.repr(there)}, not {reprlib.repr(fields['text'])}."
+        )
+    return found
+
+
+def _words(text: str, spans: list[_Stretch], may_cut: bool) -> list[_Stretch]:
+    """Words, marks and ideographs. A span may also end within "5km", and a prediction anywhere."""
+    edges = {edge for word in _WORD.finditer(text) for edge in word.span()}
+    # To a regular expression, an accent or a vowel sign is not a part of its word.
+    for at in [at for at in edges if at < len(text) and unicodedata.category(text[at])[0] == "M"]:
+        edges -= {at, at + 1} if text[at + 1 : at + 2].isalpha() else {at}
+    for at in (edge for span in spans for edge in span[:2]):
+        around = text[max(at - 1, 0) : at + 1]
+        if may_cut or not (around.isalpha() or around.isdigit()) or _UNSPACED.search(around):
+            edges.add(at)
+    return [_Stretch(start, end, text[start:end]) for start, end in pairwise(sorted(edges))]
+
+
+def _are_offsets(start: Any, end: Any) -> bool:
+    return type(start) is int and type(end) is int and 0 <= start <= end
+
+
+def _shown(span: _Stretch) -> str:
+    return f"the span {reprlib.repr(span.name)} ({span.start} to {span.end})"
