@@ -51,7 +51,16 @@ def test_the_position_may_come_last(labels, meant):
 
 
 @pytest.mark.parametrize(
-    "labels", ["0 1 2", "LABEL_0 LABEL_1", "O 1 2", "0 PER LOC", "0.0 1.0", "False True"]
+    "labels",
+    [
+        "0 1 2",
+        "LABEL_0 LABEL_1",
+        "O 1 2",
+        "0 PER LOC",
+        "0.0 1.0",
+        "0.00e+00 1.20e+01",
+        "False True",
+    ],
 )
 def test_ids_are_never_chunk_types(labels):
     with pytest.raises(UsageError, match="needs the tags' names"):

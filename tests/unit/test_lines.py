@@ -70,6 +70,11 @@ def test_predictions_may_be_tags_alone_or_a_last_column(read):
     assert read("a b\tO O\tB-X I-X\n", role=PREDICTED) == [("a b", "B-X I-X")]
 
 
+def test_columns_of_ids_are_not_a_sentence(read):
+    content = "doc,sentence,word,tag\n1,1,17,0\n1,1,23,1\n"
+    assert read(content, "f.csv", tag_names="O,B-X") == [("17 23", "O B-X")]
+
+
 def test_a_space_within_a_token_and_its_type_starts_no_sentence(read):
     found = read("grade two\tB-Level 2\nType one\tB-Type I\nof\tO\n")
     assert found == [("grade two Type one of", "B-Level 2 B-Type I O")]
@@ -84,6 +89,7 @@ def test_a_space_within_a_token_and_its_type_starts_no_sentence(read):
         ("a b\tO O\tO B-X\n", "line 1: columns 2 and 3 hold tags. Give --tag-column"),
         ("a b\tO B-X\nc d\tO X\n", "line 2: 'X' is not a chunk tag"),
         ("to be\tP V X\nor not\tC D X\n", "line 1: most tags are several words"),
+        ('a b\tO O\n"c d\te"\tO O\n', "line 2: there are 3 tokens"),
         ("a/N b/V\nc/N d/V\ne f/V\n", "line 3: 'e' has no tag"),
     ],
 )

@@ -55,6 +55,7 @@ def labelled(source):
         ("docs.csv", "doc,sent,word,tag\na,0,Ada,B-PER\na,0,ran,O\nb,0,#,O\nb,0,Oslo,B-LOC\n"),
         ("windows.csv", "Ada,B-PER\r\r\nran,O\r\r\n\r\r\n#,O\r\r\nOslo,B-LOC\r\r\n"),
         ("position-last", "1 Ada PER-B x\n2 ran O x\n\n1 # O x\n2 Oslo LOC-B x\n"),
+        ("genders", "Ada B-PER N-S\nran O V-S\n\n# O X-U\nOslo B-LOC N-M\n"),
         ("padded.txt", "Ada, B-PER\nran, O\n\n#, O\nOslo, B-LOC\n"),
         (
             "json.txt",

@@ -123,6 +123,12 @@ def test_ids_are_scored_only_by_their_names(write, score):
     assert (status, report["f1"], report["low"]["f1"]) == (1, 1, pytest.approx(0.96))
 
 
+def test_a_file_of_slashes_is_never_scored_against_itself(tmp_path, score):
+    (path := tmp_path / "gold").write_text("the/D cat/N\n")
+    status, _, err = score(path)
+    assert (status, "PREDICTED" in err) == (2, True)
+
+
 def test_each_file_has_its_own_spelling(write, score):
     gold, predicted = write("gold", ["M-B M-I X-B"]), write("fp32", ["B-M I-M B-X"])
     assert score(gold, predicted, "--json")[1]["f1"] == 1

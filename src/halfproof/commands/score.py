@@ -14,6 +14,7 @@ from halfproof.data.columns import PREDICTED, TAG, Role
 from halfproof.data.examples import Sentence
 from halfproof.data.ids import ASK_FOR_NAMES, tag_id
 from halfproof.data.read import first_lines, read_sentences
+from halfproof.data.slashes import holds_slashes
 from halfproof.data.source import ReadOptions, Source
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit
@@ -87,6 +88,8 @@ def _read_combined(source: Source, predicted_column: str | None) -> list[list[Se
 
     advice = "Give a PREDICTED file too, or --tag-column and --predicted-column."
     chosen = source.options.tag_column
+    if holds_slashes(source):
+        raise UsageError(f"{source.path} has one tag for each word. Give a PREDICTED file too.")
     if source.format in ("jsonl", "conllu") and not (chosen and predicted_column):
         raise UsageError(f"{source.path} has no usual place for predictions. {advice}")
     gold, predicted = column(chosen or -2), column(predicted_column or -1)

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from halfproof.data.chunks import CHUNK_TAG, position_first
+from halfproof.data.chunks import CHUNK_TAG, has_positions, position_first
 from halfproof.data.columns import PREDICTED, TAG, TOKEN, Role
 from halfproof.data.conll_rows import WORD_ID, Sheet, read_sheet
 from halfproof.data.examples import Sentence
@@ -85,7 +85,8 @@ def _is_bookkeeping(sheet: Sheet, at: int) -> bool:
 
 def _holds_chunk_tags(cells: list[str]) -> bool:
     """Most is enough, so that a mistyped tag is reported and does not hide its column."""
-    return 2 * sum(1 for cell in cells if CHUNK_TAG.fullmatch(cell)) > len(cells)
+    tags = [cell for cell in cells if CHUNK_TAG.fullmatch(cell)]
+    return 2 * len(tags) > len(cells) and has_positions(position_first(list(set(tags))))
 
 
 def _holds_ids(sheet: Sheet, at: int) -> bool:

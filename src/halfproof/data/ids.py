@@ -12,13 +12,14 @@ TagNames = str | Sequence[str] | Mapping[Any, str]
 
 ASK_FOR_NAMES = "Give the tags' names in the order of their ids, as in --tag-names O,B-PER,I-PER."
 
-# transformers calls an unnamed output LABEL_1, and pandas may save 1 as 1.0.
-_ID = re.compile(r"(?:LABEL_)?(-?[0-9]{1,18})(?:\.0+)?", re.IGNORECASE)
+# transformers calls an unnamed output LABEL_1. pandas may save 1 as 1.0, and NumPy as 1.000e+00.
+_ID = re.compile(r"(?:LABEL_)?(-?\d{1,15}(?:\.0+|(?:\.\d+)?e\+?\d{1,2})?)", re.IGNORECASE)
+_BOOLEANS = {"false": 0, "true": 1}
 
 
 def tag_id(tag: str) -> int | None:
     """None if the tag is a name."""
-    return int(found[1]) if (found := _ID.fullmatch(tag)) else _boolean(tag)
+    return round(float(found[1])) if (found := _ID.fullmatch(tag)) else _BOOLEANS.get(tag.lower())
 
 
 def names_by_id(names: TagNames) -> dict[int, str]:
@@ -34,7 +35,3 @@ def names_by_id(names: TagNames) -> dict[int, str]:
     if not found or any(not name or tag_id(name) is not None for name in found.values()):
         raise UsageError(f"{reprlib.repr(names)} is not a name for each id. {ASK_FOR_NAMES}")
     return found
-
-
-def _boolean(tag: str) -> int | None:
-    return {"false": 0, "true": 1}.get(tag.lower())

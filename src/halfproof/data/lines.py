@@ -104,7 +104,8 @@ def _tag_columns(table: _Table) -> list[int]:
     if table.width == 1:  # "O B-PER" on every line is two columns of tags
         counts = {len(tags) for tags in columns[0]}
         joined = any(_SEPARATOR.search(cell) for cell in table.column(0))
-        return found if joined or len(counts) > 1 or max(counts, default=0) > 3 else []
+        varied = len(counts) > 1 or max(counts, default=0) > 3
+        return found if joined or (varied and all(map(_are_tags, columns[0]))) else []
     if found or not table.rows or all(map(CHUNK_TAG.fullmatch, table.column(-1))):
         return found
     # Parts of speech look like any other word, but there are as many of them as of tokens.
@@ -140,7 +141,8 @@ def _tokens(
     if delimiter == "\t":  # padding and quote marks may be characters with tags of their own
         lines = source.text.split("\n")
         raw = [lines[line - 1].split("\t") + [""] * table.width for line, _ in table.rows]
-        texts += [[cells[at] for cells in raw] for at in columns]
+        if [cells[tag].strip() for cells in raw] == table.column(tag):
+            texts += [[cells[at] for cells in raw] for at in columns]
 
     misfits = []
     for column in texts:

@@ -74,11 +74,12 @@ def first_lines(sentences: list[Sentence]) -> dict[str, int]:
 def _tagged(source: Source, role: Role) -> list[Sentence]:
     if source.format == "jsonl":
         return read_json_sentences(source, role)
-    if source.format not in ("conll", "conllu"):
-        if holds_slashes(source):
-            return read_slashes(source)
-        if source.format == "lines" or holds_lines(source):
-            return read_lines(source, role)
+    if holds_slashes(source):
+        return read_slashes(source)
+    if source.format == "lines" or (
+        source.format not in ("conll", "conllu") and holds_lines(source)
+    ):
+        return read_lines(source, role)
     return read_conll(source, role)
 
 

@@ -13,6 +13,8 @@ _SAMPLED_LINES = 200
 
 
 def holds_slashes(source: Source) -> bool:
+    if source.format in ("conll", "conllu", "jsonl"):
+        return False
     sampled = source.text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
     lines = [words for line in sampled if (words := line.split())]
     tagged = [words for words in lines if all(map(_TAGGED_WORD.fullmatch, words))]
