@@ -1,3 +1,6 @@
+import copy
+import pickle
+import runpy
 from collections import Counter
 
 import pytest
@@ -47,10 +50,123 @@ def operators(model, *args, **kwargs):
 class Custom(nn.Module):
     def __init__(self, code):
         super().__init__()
-        self.linear, self.code = nn.Linear(WIDTH, WIDTH), code
+        self.code = code
 
-    def forward(self, x, switch=False):
-        return self.code(self.linear, x.clone(), switch)
+    def forward(self, x):
+        return self.code(x)
+
+
+class Layers(nn.Module):
+    """Each test's `forward` is one of these methods. `switch` takes its other path."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.act, self.drop = nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout()
+        self.offset = torch.randn(5, WIDTH)
+
+    def nested(self, x, switch):
+        return x + self.drop(self.fc(self.act(self.fc(x))))
+
+    def stepwise(self, x, switch):
+        h = self.fc(x)
+        h = F.gelu(h, approximate="tanh")
+        h = self.fc(h)
+        h = F.dropout(h, 0.5, self.training)
+        return (h + x).tanh()
+
+    def in_branches_and_loops(self, x, switch=None):
+        for _ in range(2):
+            if switch is not None:
+                wide = self.fc(x)
+                x = F.gelu(wide)
+            x = self.fc(x) + self.offset
+        return x
+
+    def used_twice(self, x, switch):
+        h = self.fc(x)
+        y = F.gelu(h)
+        return y * h if switch else y
+
+    def read_by_torchscript(self, x, switch):
+        h = self.fc(x)
+        return F.gelu(h) + SCRIPTED_RELU(h)
+
+    def read_by_dlpack(self, x, switch):
+        h = self.fc(x)
+        y = h + x
+        return y, torch.from_dlpack(torch.utils.dlpack.to_dlpack(h.detach()))
+
+    def read_by_a_closure(self, x, switch):
+        def peek():
+            return h
+
+        h = self.fc(x)
+        return F.gelu(h), peek()
+
+    def read_by_name(self, x, switch):
+        h = self.fc(x)
+        y = F.gelu(h)
+        return y, locals()["h"]
+
+    def read_in_the_next_round(self, x, switch):
+        h = x
+        for _ in range(2):
+            x = x * h
+            h = self.fc(x)
+            x = F.gelu(h)
+        return x
+
+    def read_by_a_handler(self, x, switch):
+        try:
+            h = self.fc(x)
+            h = h + self.missing
+        except AttributeError:
+            return h
+
+    def added_to_in_place(self, x, switch):
+        h = self.fc(x)
+        y = F.gelu(h)
+        h += y
+        return h
+
+    def input_overwritten_first(self, x, switch):
+        h = self.fc(x)
+        return x.zero_() + h
+
+    def residual_overwrites_the_input(self, x, switch):
+        return self.fc(x) + x.mul_(2)
+
+    def weight_overwritten_first(self, x, switch):
+        h = self.fc(x)
+        return self.fc.bias.data.neg_() + h
+
+    def not_always_read(self, x, switch):
+        h = self.fc(x)
+        h = F.gelu(h) if switch else h
+        return -h
+
+    def added_to_itself(self, x, switch):
+        h = self.fc(x)
+        return h + h
+
+    def two_products_summed(self, x, switch):
+        return self.fc(x) + self.fc(-x)
+
+    def other_residuals(self, x, switch):
+        row, wide = x[0], x.double()
+        return 1 + self.fc(x), self.fc(x) + row, self.fc(x) + wide
+
+    def transposed_residual(self, x, switch):
+        x = x.expand(2, *x.shape).clone().transpose(0, 1)
+        return (x + self.fc(x)).transpose(0, 1).view(-1, WIDTH)
+
+    def dropout_left_on(self, x, switch):
+        return x + F.dropout(self.fc(x), 1.0)
+
+
+def sums_and_gelus(model, *args):
+    ran = operators(model, *args)
+    return ran["aten::add"], ran["aten::gelu"]
 
 
 @both_precisions
@@ -72,8 +188,15 @@ def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(
 
 @pytest.mark.parametrize(("inputs", "sums"), [(2048, 0), (2049, 1)])
 def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums):
-    model = Custom(lambda linear, x, _: torch.ones(3, 8) + linear(x))
-    model.linear, x = nn.Linear(inputs, 8), torch.randn(3, inputs)
+    class Deep(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(inputs, 8)
+
+        def forward(self, x):
+            return torch.ones(3, 8) + self.linear(x)
+
+    model, x = Deep(), torch.randn(3, inputs)
     fast = hp.optimize(model, "fp32")
     torch.testing.assert_close(fast(x), model(x))
     assert operators(fast, x)["aten::add"] == sums
@@ -103,99 +226,89 @@ def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):
     assert (audit["multiply_adds"], audit["unknown_operators"]) == ({"fp32": 5 * WIDTH**2}, [])
 
 
-def used_twice(linear, x, switch):
-    h = linear(x)
-    return F.gelu(h) * h if switch else F.gelu(h)
+@pytest.mark.parametrize("name", [name for name in vars(Layers) if not name.startswith("_")])
+def test_every_call_gives_what_the_model_gives(name, tiles):
+    model = Layers().eval()
+    fast = hp.optimize(model, "fp32")
+    for switch in (False, False, True, False):
+        x = torch.randn(5, WIDTH)
+        found, expected = (getattr(each, name)(x.clone(), switch) for each in (fast, model))
+        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-5)
 
 
-def returned_too(linear, x, switch):
-    h = linear(x)
-    return x + h, h if switch else x
+@pytest.mark.parametrize("tiles", [True], indirect=True)
+@pytest.mark.parametrize("name", ["nested", "stepwise", "in_branches_and_loops"])
+def test_the_usual_ways_to_write_it_are_fused_from_the_first_call_and_in_copies(name, tiles):
+    fast = hp.optimize(Layers(), "fp32")
+    for each in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
+        assert sums_and_gelus(getattr(each, name), torch.randn(5, WIDTH), True) == (0, 0)
 
 
-def input_overwritten(linear, x, switch):
-    h = linear(x)
-    y = F.gelu(h)
-    x[:] = 0
-    return y + h if switch else y
+def doubled(module, args, output):
+    return 2 * output
 
 
-def other_branch(linear, x, switch):
-    return linear(x).T.tanh() if switch else F.gelu(linear(x))
+LATER_CHANGES = {
+    "hook on the layer": lambda m: m.fc.register_forward_hook(doubled),
+    "hook on the GELU": lambda m: m.act.register_forward_hook(doubled),
+    "pre-hook on the dropout": lambda m: m.drop.register_forward_pre_hook(lambda _, x: -x[0]),
+    "other form": lambda m: setattr(m.act, "approximate", "tanh"),
+    "other activation": lambda m: setattr(m, "act", nn.ReLU()),
+    "other layer": lambda m: setattr(m, "fc", nn.Tanh()),
+    "other class": lambda m: setattr(m.act, "__class__", nn.Sigmoid),
+    "other forward": lambda m: setattr(m.fc, "forward", torch.sin),
+    "dropout on": lambda m: m.drop.train(),
+}
 
 
-def broadcast_or_scaled(linear, x, switch):
-    return torch.add(linear(x), x, alpha=2) + (linear(x) + x[0]) if switch else linear(x) + x
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_change_after_the_first_call_takes_effect(change):
+    model, x = Layers().eval(), 3 * torch.randn(5, WIDTH)
+    fast = hp.optimize(model, "fp32")
+    before, outputs = fast.nested(x, False), []
+    for each in (fast, model):
+        LATER_CHANGES[change](each)
+        torch.manual_seed(0)
+        outputs.append(each.nested(x, False))
+    torch.testing.assert_close(*outputs, atol=2e-5, rtol=1e-5)
+    assert not torch.allclose(before, outputs[1], atol=2e-5)
 
 
-def written_unseen(linear, x, switch):
-    return x + SCRIPTED_RELU(linear(x))
+def test_a_global_hook_sees_every_module():
+    fast, seen = hp.optimize(Layers(), "fp32"), []
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        fast.nested(torch.randn(5, WIDTH), False)
+    assert seen == [fast.fc, fast.act, fast.fc, fast.drop]
 
 
-def aliased_unseen(linear, x, switch):
-    h = linear(x)
-    alias = torch.autograd.Variable(h)
-    return (h + x) * alias
-
-
-def transposed_residual(linear, x, switch):
-    x = x.expand(2, *x.shape).clone().transpose(0, 1)
-    return (x + linear(x)).transpose(0, 1).view(-1, WIDTH)
-
-
-@torch.inference_mode()
-def kept_from_inference_mode(linear, x, switch):
-    h = linear(x)
-    return h + x, [h]
-
-
-def added_to_itself(linear, x, switch):
-    h = linear(x)
-    return h + (h if switch else x)
-
-
-def two_products_summed(linear, x, switch):
-    h = linear(x)
-    return F.gelu(h) + (linear(-x) + h if switch else 0)
+def test_a_method_that_is_patched_on_its_class_takes_effect(monkeypatch):
+    model, x = Layers().eval(), torch.randn(5, WIDTH)
+    fast = hp.optimize(model, "fp32")
+    fast.nested(x, False)
+    monkeypatch.setattr(Layers, "nested", Layers.stepwise)
+    torch.testing.assert_close(fast.nested(x, False), model.stepwise(x, False))
 
 
 @pytest.mark.parametrize(
-    "code",
-    [
-        used_twice,
-        returned_too,
-        input_overwritten,
-        other_branch,
-        broadcast_or_scaled,
-        written_unseen,
-        aliased_unseen,
-        transposed_residual,
-        kept_from_inference_mode,
-        added_to_itself,
-        two_products_summed,
-    ],
+    "edit", [lambda text: text.replace("+ x", "+ 1"), lambda _: "", lambda _: "("]
 )
-@pytest.mark.parametrize("switches", [(False, False, True, False), (True, True, False, True)])
-def test_code_that_needs_the_unfused_product_gets_it(code, switches):
-    model, x = Custom(code), torch.randn(5, WIDTH)
-    fast = hp.optimize(model, "fp32")
-    for switch in switches:
-        torch.testing.assert_close(fast(x, switch), model(x, switch), atol=2e-5, rtol=1e-5)
+def test_source_that_changed_since_it_was_imported_is_not_used(tmp_path, edit):
+    text = "class Net(Layers):\n    def forward(self, x):\n        return self.fc(x) + x\n"
+    (path := tmp_path / "net.py").write_text(text)
+    model, x = runpy.run_path(path, {"Layers": Layers})["Net"](), torch.randn(5, WIDTH)
+    path.write_text(edit(text))
+    torch.testing.assert_close(hp.optimize(model, "fp32")(x), model(x))
 
 
-def test_an_unrelated_write_in_place_leaves_bf16_results_the_same_on_every_call():
-    def code(linear, x, switch):
-        h = linear(x)
-        return F.relu(x + h, inplace=True)
-
-    fast, x = hp.optimize(Custom(code), "bf16"), torch.randn(5, WIDTH)
-    first, *later = (fast(x) for _ in range(4))
-    assert all(torch.equal(first, each) for each in later)
+def test_an_error_in_a_fused_method_points_at_the_users_line():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as caught:
+        hp.optimize(Layers(), "fp32").stepwise(torch.randn(5, 3), False)
+    assert "h = self.fc(x)" in [str(entry.statement).strip() for entry in caught.traceback]
 
 
 @pytest.mark.parametrize("queries", [3, 8])
 def test_pytorchs_causal_masks_and_output_layout_are_respected(queries):
-    def code(linear, x, switch):
+    def code(x):
         q, kv = x[..., :queries, :].clone(), x
         masked = F.scaled_dot_product_attention(q, kv, kv, causal_lower_right(queries, 8))
         return masked, F.scaled_dot_product_attention(q, kv, kv).view(6, queries, 4)

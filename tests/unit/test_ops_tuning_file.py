@@ -65,8 +65,6 @@ def test_only_the_tuned_size_runs_the_tuned_way_even_in_a_copy(tuning, blas_call
 def test_a_layer_that_fuses_with_its_gelu_stays_fused(tuning, blas_calls):
     model = nn.Sequential(nn.Linear(300, 400), nn.GELU())
     fast, x = hp.optimize(model, "fp32", tuning=tuning(m=400, k=300)), torch.randn(6, 300)
-    fast(x)  # the first pass finds what fuses
-    blas_calls.clear()
     torch.testing.assert_close(fast(x), model(x))
     assert not blas_calls
 

@@ -112,3 +112,24 @@ def test_pytorchs_own_transformer_still_works(precision):
     torch.testing.assert_close(
         hp.optimize(model, precision)(x).float(), model(x), atol=0.05, rtol=0
     )
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.filterwarnings("ignore:halfproof. stock", "ignore:The PyTorch API of nested tensors")
+def test_an_encoders_padding_has_the_models_values_on_every_call(gradients):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, batch_first=True), 1).eval()
+    fast, x = hp.optimize(model, "fp32"), torch.randn(2, 5, 16)
+    padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[3], [5]])}
+    with torch.set_grad_enabled(gradients):
+        for _ in range(2):
+            torch.testing.assert_close(fast(x, **padding), model(x, **padding))
+
+
+@pytest.mark.filterwarnings("ignore:halfproof. stock")
+def test_torchscript_and_lazy_layers_run_beside_tuned_ones():
+    model = nn.Sequential(torch.jit.script(nn.Linear(6, 6)), nn.Linear(6, 6), nn.GELU())
+    x = torch.randn(4, 6)
+    found = hp.optimize(model, "fp32")(x)
+    torch.testing.assert_close(found, model(x))
+    assert not found.requires_grad
+    assert hp.optimize(nn.LazyLinear(3), "fp32")(x).shape == (4, 3)

@@ -6,27 +6,46 @@ from difflib import get_close_matches
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from halfproof.backends.encoders import leave_fast_path
-from halfproof.backends.forwards import Autocast, CastInputs, KeptInFp32
+from halfproof.backends.forwards import Autocast, CastInputs, KeptInFp32, method_names
 from halfproof.errors import UsageError
 from halfproof.tensors import DTYPES
 
 
 class Lowering:
-    """Lowers `model` in place, and remembers its FP32 tensors for the modules that `keep` names."""
+    """Lowers `model` in place, and remembers its FP32 tensors for the modules that `keep` names.
+
+    At first only a call of the model itself is lowered, just as `torch.autocast` round it would.
+    """
 
     def __init__(self, model: nn.Module, precision: str, mode: str) -> None:
         self.model, self.dtype = model, DTYPES[precision]
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._fp32_state = {module: own_floats(module) for module in model.modules()}
+        self._entry, self._copy = CastInputs if mode == "cast" else Autocast, object()
+        self._lowers_every_method = False
         if self.dtype == torch.float32:
             return
+        forward = self._entry(model, "forward", self.dtype, self._copy).install()
         if mode == "cast":
             self._cast_state()
-            CastInputs.wrap(model, self.dtype)
-        else:
-            Autocast.wrap(model, self.dtype)
+            forward.is_transparent = False  # a method such as `sample` may hand it fresh FP32 noise
+
+    def lower_every_method(self) -> ExitStack:
+        """Lowers the other ways in: `encode`, `generate`, a submodule. Closing it undoes that."""
+        undo = ExitStack()
+        if self.dtype == torch.float32 or self._lowers_every_method:
+            return undo
+        self._lowers_every_method = True
+        undo.callback(setattr, self, "_lowers_every_method", False)
+        for module in _callable_modules(self.model):
+            for name in method_names(module):
+                if module is not self.model or name != "forward":
+                    entry = self._entry(module, name, self.dtype, self._copy)
+                    undo.callback(entry.install().remove)
+        return undo
 
     def keep(self, names: Collection[str], fp32_output: Collection[str] = ()) -> ExitStack:
         """Returns those modules to FP32. Closing the result undoes that."""
@@ -36,14 +55,16 @@ class Lowering:
         for name in sorted(names, key=len):
             dtype = torch.float32 if name in fp32_output else self.dtype
             output_dtypes.update(dict.fromkeys(self._named(name).modules(), dtype))
-        undo = ExitStack()
+        # A plan is judged as Plan.apply ships it.
+        undo = self.lower_every_method() if names else ExitStack()
         for name, module in self._modules.items():
             if any(kept.startswith(f"{name}." if name else "") for kept in names):
                 leave_fast_path(module, undo)
         for module, dtype in output_dtypes.items():
             undo.callback(_set_state, module, own_floats(module))
             _set_state(module, self._fp32_state[module])
-            undo.callback(KeptInFp32.wrap(module, dtype).unwrap)
+            for name in method_names(module):
+                undo.callback(KeptInFp32(module, name, dtype, self._copy).install().remove)
         return undo
 
     def _named(self, name: str) -> nn.Module:
@@ -71,6 +92,13 @@ def own_floats(module: nn.Module) -> dict[str, Tensor]:
         *module.named_buffers(recurse=False, remove_duplicate=False),
     )
     return {name: tensor for name, tensor in state if tensor.is_floating_point()}
+
+
+def _callable_modules(model: nn.Module) -> list[nn.Module]:
+    """Reading a parametrized weight calls modules too, but must give the weight as it is."""
+    lists = (module for module in model.modules() if isinstance(module, ParametrizationList))
+    parametrizations = {part for each in lists for part in each.modules()}
+    return [module for module in model.modules() if module not in parametrizations]
 
 
 def _set_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:

@@ -9,15 +9,18 @@ from torch import nn
 
 from halfproof.backends.copies import inference_copy
 from halfproof.backends.encoders import leave_fast_path
-from halfproof.backends.fusion import Fusing
-from halfproof.backends.native import Prepared, lower
+from halfproof.backends.forwards import runs_as_defined
+from halfproof.backends.fusion import fuse
+from halfproof.backends.lowering import Lowering, own_floats
+from halfproof.backends.native import Prepared
 from halfproof.backends.plan import Plan
 from halfproof.crf import CRF
 from halfproof.kernels.build import library_problem
 from halfproof.kernels.gru import FusedGRU
 from halfproof.kernels.linear import PackedLinear
-from halfproof.kernels.tuned import Tuned
+from halfproof.kernels.tuned import Tuned, is_dense
 from halfproof.kernels.viterbi import FusedCRF
+from halfproof.kernels.writes import claim
 from halfproof.ops.tuning import load_tuning
 from halfproof.tensors import DTYPES
 from halfproof.variant import Variant
@@ -35,7 +38,7 @@ def optimize(
     """A copy of an FP32 model for fast CPU inference. It is what `backend="onednn"` runs.
 
     The copy has the original's class, attributes and call signature. It takes FP32 inputs or
-    inputs in its own precision, and computes no gradients. `tuning` is a file from
+    inputs in its own precision, and its weights are frozen. `tuning` is a file from
     `halfproof tune`: a linear layer runs each size that is listed there its tuned way.
     """
     layers = {} if tuning is None else load_tuning(tuning)
@@ -44,17 +47,32 @@ def optimize(
         warnings.warn(f"halfproof: {fallback}", stacklevel=2)
     for module in prepared.model.modules():
         if isinstance(module, PackedLinear):
-            module.tuning = layers.get((module.out_features, module.in_features))
+            module.tuning = layers
     return prepared.model
 
 
 def prepare(copy: nn.Module, variant: Variant) -> Prepared:
     copy.cpu()
     fallbacks = {_tune(module, DTYPES[variant.precision]) for module in copy.modules()}
+    for module in copy.modules():
+        fuse(module)
     if any(isinstance(module, PackedLinear) for module in copy.modules()) and library_problem():
         fallbacks.add(f"stock attention and residual sums run: {library_problem()}")
-    Fusing.wrap(copy)
-    return Prepared(lower(copy, variant, "autocast"), tuple(sorted(filter(None, fallbacks))))
+    _freeze(copy)
+    lowering = Lowering(copy, variant.precision, "autocast")
+    lowering.lower_every_method()
+    if variant.plan:
+        lowering.keep(variant.plan.keep_fp32, variant.plan.fp32_output)
+    return Prepared(lowering, tuple(sorted(filter(None, fallbacks))))
+
+
+def _freeze(copy: nn.Module) -> None:
+    """Under `no_grad`, a forward pass that differentiates could lose terms. Frozen, it cannot."""
+    for parameter in copy.parameters():
+        if parameter.is_leaf:
+            parameter.requires_grad = False
+        else:  # as in a copy of a TorchScript module
+            parameter.detach_()
 
 
 def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
@@ -64,9 +82,12 @@ def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
     if kind not in _TUNED:
         customised = isinstance(module, tuple(_TUNED)) and not isinstance(module, Tuned)
         return f"stock {kind.__name__} runs: subclasses are not tuned" if customised else None
-    # Pruning and weight norm recompute a weight in a hook, which packed weights would miss.
-    if module._forward_pre_hooks or "forward" in vars(module):
+    # Pruning and weight norm recompute a weight in a hook, so it is not worth packing.
+    if module._forward_pre_hooks or not runs_as_defined(module):
         return f"stock {kind.__name__} runs where its forward pass is hooked or replaced"
     module.__class__ = _TUNED[kind]
-    obstacle = _TUNED[kind].obstacle(dtype)
-    return f"stock {kind.__name__} runs: {obstacle}" if obstacle else None
+    if obstacle := _TUNED[kind].obstacle(dtype):
+        return f"stock {kind.__name__} runs: {obstacle}"
+    for weight in filter(is_dense, own_floats(module).values()):
+        claim(weight)
+    return None

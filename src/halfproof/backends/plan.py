@@ -45,6 +45,7 @@ class Plan:
     def apply(self, model: nn.Module) -> nn.Module:
         """A mixed-precision copy of the FP32 model. Call it with the same FP32 inputs."""
         lowering = Lowering(inference_copy(model), self.precision, self.mode)
+        lowering.lower_every_method()
         lowering.keep(self.keep_fp32, self.fp32_output)
         return lowering.model
 

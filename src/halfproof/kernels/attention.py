@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfproof.kernels.panels import panels_obstacle
-from halfproof.kernels.tuned import ambient_dtype, is_dense, is_plain
+from halfproof.kernels.tuned import ambient_dtype, is_dense, is_eager, is_plain
 
 # Past this, a head's keys and values outgrow L2, and the stock kernel's tiling is the better plan.
 _MOST_KEYS = 1024
@@ -27,7 +27,8 @@ def fused_attention(
     """None where the stock operator should run."""
     dtype = ambient_dtype()
     applies = (
-        not (dropout_p or is_causal or any(others.values()))
+        is_eager()
+        and not (dropout_p or is_causal or any(others.values()))
         and all(
             is_plain(x, dtype) and x.dim() == 4 and x.stride(3) == 1 for x in (query, key, value)
         )
@@ -48,5 +49,5 @@ def fused_attention(
 
 
 def _is_mask(mask: Tensor, keys: int, dtype: torch.dtype) -> bool:
-    is_readable = is_dense(mask) and mask.dtype in (torch.bool, torch.float32, dtype)
-    return is_readable and mask.shape[-1:] == (keys,)
+    is_readable = is_plain(mask, dtype) or (is_dense(mask) and mask.dtype == torch.bool)
+    return is_readable and mask.dim() > 1 and mask.shape[-1] == keys

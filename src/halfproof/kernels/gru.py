@@ -1,5 +1,6 @@
 """nn.GRU on the fused kernel in gru.cpp."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cache
 from typing import Any
@@ -10,35 +11,42 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from halfproof.kernels.panels import DEPTH, panels_obstacle, to_panels
-from halfproof.kernels.tuned import Tuned
+from halfproof.kernels.tuned import Tuned, ambient_dtype, is_eager, is_plain
 
 
 class FusedGRU(Tuned, nn.GRU):
-    weight_ih_l0: Tensor
-
     @staticmethod
     def obstacle(dtype: torch.dtype) -> str | None:
         return panels_obstacle(dtype) or _disagreement_with_stock(dtype)
 
+    def stock_weights(self) -> Sequence[Tensor]:
+        self._update_flat_weights()
+        return self._flat_weights  # type: ignore[return-value]
+
     def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         data = input.data if isinstance(input, PackedSequence) else input
-        dtype = self.usable_dtype(data, self.weight_ih_l0)
+        packed = self.packed(data, self._pack) if is_eager() else None
         # The stock module also knows how to complain about a bad shape.
-        if dtype is None or data.dim() not in (2, 3) or data.shape[-1] != self.input_size:
+        if (
+            packed is None
+            or data.dim() not in (2, 3)
+            or data.shape[-1] != self.input_size
+            or not (hx is None or is_plain(hx, ambient_dtype()))
+        ):
             return nn.GRU.forward(self, input, hx)
-        return self._run(input, hx, dtype)
+        return self._run(input, hx, packed)
 
-    def _run(self, input: Any, hx: Tensor | None, dtype: torch.dtype) -> tuple[Any, Tensor]:
+    def _run(self, input: Any, hx: Tensor | None, packed: list[Tensor]) -> tuple[Any, Tensor]:
         if isinstance(input, PackedSequence):
-            y, last = self._layers(input.data, input.batch_sizes, hx, input.sorted_indices, dtype)
+            y, last = self._layers(input.data, input.batch_sizes, hx, input.sorted_indices, packed)
             return PackedSequence(y, *input[1:]), last
         if input.dim() == 2:
             hx = None if hx is None else hx.unsqueeze(1)
-            y, last = self._layers(input, torch.ones(len(input), dtype=torch.long), hx, None, dtype)
+            y, last = self._layers(input, torch.full((len(input),), 1), hx, None, packed)
             return y, last.squeeze(1)
         x = input.transpose(0, 1) if self.batch_first else input
         steps, batch = x.shape[:2]
-        y, last = self._layers(x.flatten(0, 1), torch.full((steps,), batch), hx, None, dtype)
+        y, last = self._layers(x.flatten(0, 1), torch.full((steps,), batch), hx, None, packed)
         y = y.unflatten(0, (steps, batch))
         return y.transpose(0, 1) if self.batch_first else y, last
 
@@ -48,32 +56,32 @@ class FusedGRU(Tuned, nn.GRU):
         batch_sizes: Tensor,
         hx: Tensor | None,
         order: Tensor | None,
-        dtype: torch.dtype,
+        packed: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
         if hx is not None:
             self.check_hidden_size(hx, self.get_expected_hidden_size(x, batch_sizes))
             hx = hx.float().contiguous()
-        weights = self.packed(dtype, self._pack)
-        return torch.ops.halfproof.gru.default(x, batch_sizes, order, hx, weights, self.hidden_size)
+        return torch.ops.halfproof.gru.default(x, batch_sizes, order, hx, packed, self.hidden_size)
 
-    def _pack(self, dtype: torch.dtype) -> list[Tensor]:
-        def stacked(kind: str, layer: int) -> Tensor:
-            """[directions, 3, hidden, ...], with the gates in the order reset, update, new."""
-            suffixes = ("", "_reverse")[: 1 + self.bidirectional]
-            if kind.startswith("bias") and not self.bias:
-                return torch.zeros(len(suffixes), 3, self.hidden_size, dtype=torch.float32)
-            parts = [getattr(self, f"{kind}_l{layer}{suffix}") for suffix in suffixes]
-            return torch.stack(parts).unflatten(1, (3, self.hidden_size))
-
-        return [
-            packed
-            for layer in range(self.num_layers)
-            for packed in (
-                _panels(stacked("weight_ih", layer).to(dtype)),
-                _panels(stacked("weight_hh", layer).to(dtype)),
-                _biases(stacked("bias_ih", layer), stacked("bias_hh", layer)),
+    @torch.no_grad()
+    def _pack(self, dtype: torch.dtype, *weights: Tensor) -> list[Tensor] | None:
+        """None if a weight was replaced by one of another shape, which padding might hide."""
+        directions, hidden = 1 + self.bidirectional, self.hidden_size
+        each = 4 if self.bias else 2  # weights in one direction of one layer
+        packed: list[Tensor] = []
+        for layer in range(self.num_layers):
+            own = weights[layer * directions * each :][: directions * each]
+            inputs = directions * hidden if layer else self.input_size
+            shapes = [(3 * hidden, inputs), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
+            if [weight.shape for weight in own] != shapes[:each] * directions:
+                return None
+            # Each is [directions, 3, hidden, ...], with the gates in the order reset, update, new.
+            from_input, from_state, *biases = (
+                torch.stack(own[kind::each]).unflatten(1, (3, hidden)) for kind in range(each)
             )
-        ]
+            biases = biases or [from_state.new_zeros(directions, 3, hidden)] * 2
+            packed += _panels(from_input.to(dtype)), _panels(from_state.to(dtype)), _biases(*biases)
+        return packed
 
 
 def _panels(weights: Tensor) -> Tensor:
@@ -99,7 +107,7 @@ def _disagreement_with_stock(dtype: torch.dtype) -> str | None:
         x = torch.randn(5, 19, 37, dtype=torch.float32)
         fused: Any = deepcopy(stock)
         fused.__class__ = FusedGRU
-        y = fused._run(x, None, dtype)[0]
+        y = fused._run(x, None, fused._pack(dtype, *fused.stock_weights()))[0]
     error = float((y - stock.double()(x.double())[0]).abs().max())
     if not error <= (1e-5 if dtype == torch.float32 else 2e-2):
         return f"the fused GRU failed its self-check here, by {error:.2g}"

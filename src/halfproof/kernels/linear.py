@@ -1,16 +1,16 @@
 """nn.Linear on weights that oneDNN has packed once."""
 
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from halfproof.kernels.panels import panels_obstacle, to_panels
-from halfproof.kernels.tuned import Tuned, is_plain
+from halfproof.kernels.tuned import Tuned, is_eager, is_plain
 
 if TYPE_CHECKING:
     from halfproof.ops.tuning import LayerTuning
@@ -28,8 +28,7 @@ _LONGEST_ROW = 2**20 // 128  # bytes
 
 
 class PackedLinear(Tuned, nn.Linear):
-    tuning: "LayerTuning | None" = None  # set by hp.optimize, before the first call
-    may_fuse, defers = True, False  # what fusion.py has learnt about this layer
+    tuning: "Mapping[tuple[int, int], LayerTuning]" = MappingProxyType({})  # by the weight's shape
 
     @staticmethod
     def obstacle(dtype: torch.dtype) -> str | None:
@@ -38,70 +37,91 @@ class PackedLinear(Tuned, nn.Linear):
         panels_obstacle(dtype)  # so that its build and self-check are not part of a later call
         return _probe(dtype)
 
+    def stock_weights(self) -> Sequence[Tensor]:
+        weight, bias = self.weight, self.bias
+        return (weight,) if bias is None else (weight, bias)
+
     def forward(self, input: Tensor) -> Tensor:
-        if has_torch_function_unary(input):  # lets fusion.py see this as one call
-            return handle_torch_function(PackedLinear.forward, (input,), self, input)
-        dtype = self.dtype_for(input)
-        return nn.Linear.forward(self, input) if dtype is None else self.multiply(input, dtype)
+        packed = self.packed_for(input)
+        return nn.Linear.forward(self, input) if packed is None else packed.multiply(input)
 
-    def dtype_for(self, x: Tensor) -> torch.dtype | None:
-        dtype = self.usable_dtype(x, self.weight)
-        return dtype if dtype and x.dim() > 1 and x.shape[-1] == self.in_features else None
+    def packed_for(self, x: Tensor) -> "PackedWeights | None":
+        """None if the stock operator has to run."""
+        if not is_eager():
+            return None
+        with torch._C.DisableTorchFunction():  # or each look at a tensor is a call into a mode
+            packed = self.packed(x, self._pack)
+            return packed if packed and x.dim() > 1 and x.shape[-1] == packed.inputs else None
 
-    def multiply(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.packed(dtype, self._plain)(x)
+    def _pack(
+        self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None = None
+    ) -> "PackedWeights | None":
+        if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            return None
+        outputs, inputs = weight.shape
+        return PackedWeights(weight, bias, dtype, self.tuning.get((outputs, inputs)))
 
-    def multiply_then_gelu(self, x: Tensor, dtype: torch.dtype, form: str) -> Tensor | None:
+
+class PackedWeights:
+    """One state of a layer's weights, in each layout that its products turn out to need."""
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tuning: "LayerTuning | None"
+    ) -> None:
+        self.weight, self.bias, self.dtype = weight, bias, dtype
+        self.outputs, self.inputs = weight.shape
+        self.way = untuned_way(self.outputs, self.inputs, dtype)
+        self._tuned = tuning.follow(*self._copies()) if tuning else None
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if self._tuned and (y := self._tuned(x)) is not None:
+            return y
+        if self.way == "blas":
+            return F.linear(x, self.weight, self.bias)
+        if self.way == "panels" and not panels_obstacle(self.dtype):
+            return torch.ops.halfproof.linear.default(x, *self._for_panels)
+        return _multiply(x.to(self.dtype), *self._for_primitive)
+
+    def multiply_then_gelu(self, x: Tensor, form: str) -> Tensor | None:
         """`form` is F.gelu's `approximate`. None if the two are better left apart."""
-        if form not in ("none", "tanh"):
+        if self.way == "onednn-packed":
+            return _multiply(x.to(self.dtype), *self._for_primitive, "gelu", form)
+        if self.way == "blas" or not _tiles_win(self.dtype):
             return None
-        way = self._way(dtype)
-        if way == "onednn-packed":
-            return _multiply(x.to(dtype), *self.packed(dtype, self._for_primitive), "gelu", form)
-        if way == "blas" or not _tiles_win(dtype):
-            return None
-        panels, bias = self.packed(dtype, self._for_panels)
-        return torch.ops.halfproof.linear_gelu.default(x, panels, bias, form == "tanh")
+        return torch.ops.halfproof.linear_gelu.default(x, *self._for_panels, form == "tanh")
 
-    def multiply_then_add(self, x: Tensor, dtype: torch.dtype, residual: Tensor) -> Tensor | None:
-        fits = is_plain(residual, dtype) and residual.shape == (*x.shape[:-1], self.out_features)
-        fits = fits and residual.is_contiguous()  # or the stock sum would have other strides
-        fits = fits and self.in_features * dtype.itemsize <= _LONGEST_ROW
+    def multiply_then_add(self, x: Tensor, residual: Tensor) -> Tensor | None:
+        with torch._C.DisableTorchFunction():
+            fits = (
+                is_plain(residual, self.dtype)
+                and residual.shape == (*x.shape[:-1], self.outputs)
+                and residual.is_contiguous()  # or the stock sum would have other strides
+                and self.inputs * self.dtype.itemsize <= _LONGEST_ROW
+            )
         # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
-        way = self._way(dtype)
-        wins = way == "panels" or (way == "onednn-packed" and not _has_amx())
-        if not (fits and wins) or panels_obstacle(dtype):
+        wins = self.way == "panels" or (self.way == "onednn-packed" and not _has_amx())
+        if not (fits and wins) or panels_obstacle(self.dtype):
             return None
-        panels, bias = self.packed(dtype, self._for_panels)
-        return torch.ops.halfproof.linear.default(x, panels, bias, residual)
+        return torch.ops.halfproof.linear.default(x, *self._for_panels, residual)
 
-    def _way(self, dtype: torch.dtype) -> Way:
-        return untuned_way(self.out_features, self.in_features, dtype)
+    @cached_property
+    def _for_panels(self) -> tuple[Tensor, Tensor]:
+        weight, bias = self.weight.detach(), self.bias
+        offsets = weight.new_zeros(self.outputs) if bias is None else bias.detach().clone()
+        return to_panels(weight.to(self.dtype)), offsets
 
-    def _plain(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        untuned = self._untuned(dtype)
-        if self.tuning is None:
-            return untuned
-        return self.tuning.follow(self.weight.to(dtype), self.bias, untuned)
+    @cached_property
+    def _for_primitive(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self._copies()
+        return _reorder(weight), bias
 
-    def _untuned(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        way = self._way(dtype)
-        if way == "blas":
-            stock = self.weight, self.bias  # holding self would make a reference cycle
-            return lambda x: F.linear(x.to(dtype), *stock)
-        if way == "panels" and not panels_obstacle(dtype):
-            panels, offsets = self.packed(dtype, self._for_panels)
-            return lambda x: torch.ops.halfproof.linear.default(x, panels, offsets)
-        weight, bias = self.packed(dtype, self._for_primitive)
-        return lambda x: _multiply(x.to(dtype), weight, bias)
-
-    def _for_panels(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        bias = self.weight.new_zeros(self.out_features) if self.bias is None else self.bias.clone()
-        return to_panels(self.weight.to(dtype)), bias
-
-    def _for_primitive(self, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-        bias = None if self.bias is None else self.bias.to(dtype).contiguous()
-        return _reorder(self.weight.to(dtype)), bias
+    def _copies(self) -> tuple[Tensor, Tensor | None]:
+        """oneDNN asks for its operands' memory as if to write to it, which would count as one."""
+        weight, bias = self.weight, self.bias
+        return (
+            weight.detach().to(self.dtype, copy=True),
+            None if bias is None else bias.detach().to(self.dtype, copy=True),
+        )
 
 
 def untuned_way(outputs: int, inputs: int, dtype: torch.dtype) -> Way:

@@ -1,10 +1,13 @@
 """What the tuned modules share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from halfproof.kernels.writes import stamp
 
 Packed = TypeVar("Packed")
 
@@ -13,9 +16,24 @@ def ambient_dtype() -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
 
 
+def is_eager() -> bool:
+    """False while calls are traced or transformed, which only the stock operators support."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 def is_plain(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a kernel that computes in `dtype` can read it."""
-    return is_dense(x) and x.numel() > 0 and x.dtype in (dtype, torch.float32)
+    """Whether a kernel that computes in `dtype`, and has no derivative, can take it."""
+    return (
+        is_dense(x)
+        and x.numel() > 0
+        and x.dtype in (dtype, torch.float32)
+        and not (x.requires_grad and torch.is_grad_enabled())
+    )
 
 
 def is_dense(x: Tensor) -> bool:
@@ -36,33 +54,29 @@ class Tuned(nn.Module):
         """Why the stock operator has to run in this dtype, if it has to."""
         raise NotImplementedError
 
-    def usable_dtype(self, x: Tensor, weight: Tensor) -> torch.dtype | None:
-        """The dtype to run the tuned operator in, or None for the stock one."""
+    def stock_weights(self) -> Sequence[Tensor]:
+        """What it packs, read as the stock module reads it."""
+        raise NotImplementedError
+
+    def packed(self, x: Tensor, pack: Callable[..., Packed]) -> Packed | None:
+        """`pack(dtype, *weights)`, kept until a weight changes. None if `x` has to run stock."""
+        # Pruning and parametrizations compute a new weight for each call.
+        if self.training or self._forward_pre_hooks or "parametrizations" in self._modules:
+            return None
         dtype = ambient_dtype()
-        usable = (
-            is_plain(x, dtype)
-            and is_dense(weight)
-            and weight.numel() > 0
-            and weight.dtype == torch.float32
-            and not self.training
-            and self.obstacle(dtype) is None
-        )
-        return dtype if usable else None
-
-    def packed(self, dtype: torch.dtype, pack: Callable[[torch.dtype], Packed]) -> Packed:
-        """`pack(dtype)`, remembered until the weights change, as after `load_state_dict`."""
-        weights = [weight for weight in self._parameters.values() if weight is not None]
-        stamp = [(w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        if not is_plain(x, dtype) or self.obstacle(dtype):
+            return None
+        weights, stamps = self.stock_weights(), []
+        for weight in weights:
+            if not is_plain(weight, torch.float32) or (latest := stamp(weight)) is None:
+                self.__dict__.pop("_packed", None)
+                return None
+            stamps.append((id(weight), latest))
         remembered = self.__dict__.setdefault("_packed", {})
-        key = dtype, pack.__name__
-        if key not in remembered or remembered[key][0] != stamp:
-            with torch.no_grad():
-                # Holding the storage stops new weights from turning up at the same address.
-                remembered[key] = stamp, pack(dtype), [w.untyped_storage() for w in weights]
-        return remembered[key][1]
-
-    def forget_packed(self) -> None:
-        self.__dict__.pop("_packed", None)
+        entry = remembered.get(dtype)
+        if entry is None or entry[0] != stamps:
+            entry = remembered[dtype] = stamps, pack(dtype, *weights)
+        return entry[1]
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are opaque and tied to this CPU, so a copy packs its own."""

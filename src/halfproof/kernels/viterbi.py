@@ -7,7 +7,7 @@ from torch import Tensor
 
 from halfproof.crf import CRF
 from halfproof.kernels.build import library_problem
-from halfproof.kernels.tuned import Tuned
+from halfproof.kernels.tuned import Tuned, is_dense, is_eager
 
 
 class FusedCRF(Tuned, CRF):
@@ -16,7 +16,7 @@ class FusedCRF(Tuned, CRF):
         return library_problem()
 
     def forward(self, emissions: Tensor, mask: Tensor | None = None) -> Tensor:
-        if emissions.is_cpu and not library_problem():
+        if is_eager() and is_dense(emissions) and not library_problem():
             # The kernel checks the mask itself. If it objects, the plain decoder explains why.
             with suppress(ValueError):
                 return torch.ops.halfproof.viterbi.default(

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,15 +27,14 @@ class LayerTuning:
 
     choices: dict[tuple[torch.dtype, int], tuple[str, int | None]] = field(default_factory=dict)
 
-    def follow(self, weight: Tensor, bias: Tensor | None, untuned: Multiply) -> Multiply:
-        """`untuned` runs every number of rows that has no choice in the weight's dtype."""
+    def follow(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor | None]:
+        """The product gives None for a number of rows that has no choice in the weight's dtype."""
         dtype, prepared = weight.dtype, dict[int, Multiply]()
-        bias = None if bias is None else bias.to(dtype).contiguous()
 
-        def multiply(x: Tensor) -> Tensor:
+        def multiply(x: Tensor) -> Tensor | None:
             rows = x.numel() // x.shape[-1]
             if (dtype, rows) not in self.choices:
-                return untuned(x)
+                return None
             if rows not in prepared:
                 way, threads = self.choices[dtype, rows]
                 prepared[rows] = on_threads(WAYS["cpu"][way](weight, bias, rows), threads)
