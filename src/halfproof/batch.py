@@ -38,6 +38,8 @@ class Batch:
             self.targets, Tensor | Mapping | tuple
         ):
             return len(self.targets)
+        if self.targets is None and (examples := _listed_examples(self.inputs)):
+            return len(examples)
         for tensor in tensors_in((self.targets, self.inputs)):
             if tensor.dim():
                 return len(tensor)
@@ -55,7 +57,8 @@ class Batch:
 
     def take(self, rows: Sequence[int]) -> "Batch":
         """Those examples alone, if the first dimension is the batch. The caller checks that."""
-        if any(tensor.layout != torch.strided for tensor in tensors_in(self.inputs)):
+        strided = all(tensor.layout == torch.strided for tensor in tensors_in(self.inputs))
+        if not strided or _listed_examples(self.inputs):
             return self
         size, index = self.size, list(rows)
 
@@ -68,3 +71,16 @@ class Batch:
         else:
             targets = map_tensors(select, targets)
         return Batch(map_tensors(select, self.inputs), targets)
+
+
+def _listed_examples(inputs: Any) -> list[Any] | None:
+    """A first argument that lists texts, clips or images, rather than several batched inputs."""
+    arguments = inputs.values() if isinstance(inputs, Mapping) else inputs
+    first = next(iter(arguments), None) if isinstance(inputs, Mapping | tuple | list) else None
+    if not isinstance(first, list):
+        return None
+    shapes = [item.shape for item in first if isinstance(item, Tensor)]
+    unbatched = len({shape[:1] for shape in shapes}) > 1 or all(
+        len(shape) <= 1 or (len(shape) == 3 and shape[0] in (1, 3)) for shape in shapes
+    )
+    return first if unbatched else None

@@ -18,7 +18,7 @@ from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure.merge import merged
-from halfproof.measure.predictions import Evidence, gather_evidence
+from halfproof.measure.predictions import Evidence, changes_in, gather_evidence
 from halfproof.measure.shards import WHOLE, Shard
 from halfproof.progress import progress_bar
 from halfproof.results import AccuracyResult, ChangedExample
@@ -90,6 +90,7 @@ def accuracy_result(
 
     finding = judge_accuracy(evidence.tally, max_drop, case.reference)
     ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
+    changed, worst = changes_in(evidence)
     cautions = _cautions(evidence, variant)
     for caution in cautions:
         warnings.warn(f"{case.name}: {caution}", stacklevel=1)
@@ -97,12 +98,12 @@ def accuracy_result(
         **result_fields(case, variant, ruling, evidence.audit),
         examples=evidence.examples,
         data_fingerprint=str(evidence.fingerprint),
-        changed=evidence.changed,
+        changed=changed,
         metrics=finding.metrics,
         classes=finding.classes,
         changed_examples=tuple(
             ChangedExample(change.index, change.description, case.text_of(change.index))
-            for change in evidence.worst_changes
+            for change in worst
         ),
         fallbacks=fallbacks,
         warnings=cautions,
@@ -134,11 +135,6 @@ def _nonfinite(evidence: Evidence) -> Ruling | None:
 
 def _cautions(evidence: Evidence, variant: Variant) -> tuple[str, ...]:
     cautions = []
-    if evidence.tally.no_better_than_chance():
-        cautions.append(
-            "FP32 is no better than chance, so a small drop says little. Check the weights, and "
-            "that the targets use the model's label ids."
-        )
     if variant.plan and 0 < (share := evidence.audit.share(variant.precision)) < _TOKEN_SHARE:
         cautions.append(f"the plan leaves only {share:.2%} of the work in {variant.precision}.")
     if unknown := evidence.audit.unknown:

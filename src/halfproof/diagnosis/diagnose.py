@@ -188,7 +188,7 @@ def _overshoot(result: AccuracyResult) -> float:
     """The worst gated score's loss, as a multiple of its limit."""
     return max(
         (
-            (score.drop if score.higher_is_better else -score.drop) / score.limit
+            (score.fp32 - score.value) / (score.limit if score.higher_is_better else -score.limit)
             for score in result.metrics.values()
             if score.limit
         ),

@@ -9,7 +9,8 @@ from halfproof.errors import UsageError
 from halfproof.measure.predictions import Outcome, compare
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.tasks.base import Reading, Task
-from halfproof.tasks.tallies import ErrorPair, MatchPair
+from halfproof.tasks.errors import ErrorPair
+from halfproof.tasks.tallies import MatchPair
 
 _MOST_BATCHES = 3
 _MOST_EXAMPLES = 32

@@ -1,17 +1,18 @@
 """A task's tally to scores and a ruling."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from halfproof.errors import UsageError
+from halfproof.judge.classes import Classes
 from halfproof.judge.limits import Limit, allowed_drop, as_share
 from halfproof.judge.paired import METRICS, Interval, count_interval, mean_interval
 from halfproof.judge.verdicts import Cause, Ruling
-from halfproof.tasks.tallies import ErrorTally, LossTally, MatchTally, Tally
+from halfproof.tasks.errors import ErrorTally
+from halfproof.tasks.tallies import LossTally, MatchTally, Tally
 
 MIN_LOSS_EXAMPLES = 10
 
@@ -21,11 +22,12 @@ class Score:
     """`drop` is FP32 minus the low precision, and `lower` and `upper` bound it.
 
     `limit` is how much worse the score may get. It is None for a score that is only reported.
+    An error is itself the distance from FP32, so it has no `drop`.
     """
 
     fp32: float
     value: float
-    drop: float
+    drop: float | None
     lower: float | None = None
     upper: float | None = None
     limit: float | None = None
@@ -70,10 +72,9 @@ def _judge_matches(tally: MatchTally, limit: Limit) -> Finding:
         allowed = allowed_drop(limit, fp32[name])
         metrics[name] = replace(_bounded(metrics[name], interval), limit=allowed)
         if interval is None:
-            reason = "FP32 gets nothing right here, so no drop could show. Check the labels."
-            rulings.append(Ruling(Cause.TOO_FEW_EXAMPLES, reason))
+            rulings.append(_at_chance("FP32 gets nothing right here"))
             continue
-        if not math.isclose(interval.drop, metrics[name].drop, abs_tol=1e-9):
+        if not math.isclose(interval.drop, fp32[name] - low[name], abs_tol=1e-9):
             raise RuntimeError(f"The counts and scikit-learn disagree on {name}.")
         evidence = (
             f"{name} {'fell' if interval.drop > 0 else 'went'} from {fp32[name]:.4f} to "
@@ -82,27 +83,41 @@ def _judge_matches(tally: MatchTally, limit: Limit) -> Finding:
         rulings.append(_against(interval, allowed, evidence))
 
     classes, broken = _judge_classes(tally, max(tally.max_class_drop, as_share(limit)))
-    order = (Cause.ACCURACY, Cause.TOO_FEW_EXAMPLES, None)
-    return Finding(min(rulings + broken, key=lambda r: order.index(r.cause)), metrics, classes)
+    if (only := tally.only_class()) is not None:
+        reason = (
+            f"every gold label is {only}, so a model that ignores its input would score as well."
+            "\nAdd examples of the other classes."
+        )
+        rulings.append(Ruling(Cause.AT_CHANCE, reason))
+    elif tally.no_better_than_chance():
+        name = tally.gated[0]
+        rulings.append(_at_chance(f"FP32's {name} of {fp32[name]:.4f} is no better than chance"))
+    return Finding(_most_serious(rulings + broken), metrics, classes)
 
 
 def _judge_classes(tally: MatchTally, limit: float) -> tuple[dict[str, ClassScore], list[Ruling]]:
-    """A class fails on proof that its recall broke. Thin evidence on a class decides nothing."""
-    classes, broken = {}, []
+    """Thin evidence on a class decides nothing, unless the class is all but gone."""
+    classes, rulings, evidence = {}, [], Classes(tally.class_counts)
     for name, (gold, fp32, low) in tally.class_scores().items():
         metrics = {key: Score(fp32[key], low[key], fp32[key] - low[key]) for key in fp32}
-        counts = tally.class_counts.get(name) or Counter()
-        interval = count_interval(counts, METRICS["recall"], len(tally.class_counts))
+        interval, ruling = evidence.recall_drop(name), None
         metrics["recall"] = replace(_bounded(metrics["recall"], interval), limit=limit)
-        failed = interval is not None and interval.lower > limit
-        if interval and failed:
+        if interval and interval.drop > limit:
             reason = (
                 f"the recall of class {name} fell from {fp32['recall']:.4f} to {low['recall']:.4f}."
                 f"\nThe drop is {_span(interval)}; the limit for one class is {limit:g}."
             )
-            broken.append(Ruling(Cause.ACCURACY, reason))
-        classes[name] = ClassScore(gold, metrics, failed or name in tally.shown)
-    return classes, broken
+            if interval.lower > limit:
+                ruling = Ruling(Cause.ACCURACY, reason)
+            elif evidence.is_wiped_out(name):
+                reason += (
+                    " The other classes flip too rarely to explain it. Add examples of this "
+                    f"class, which has {interval.examples:,}."
+                )
+                ruling = Ruling(Cause.TOO_FEW_EXAMPLES, reason)
+        rulings += [ruling] if ruling else []
+        classes[name] = ClassScore(gold, metrics, bool(ruling) or name in tally.shown)
+    return classes, rulings
 
 
 def _judge_losses(tally: LossTally, share: float) -> Finding:
@@ -111,9 +126,12 @@ def _judge_losses(tally: LossTally, share: float) -> Finding:
     before, after = _exp(fp32.sum() / tokens.sum()), _exp(low.sum() / tokens.sum())
     score = Score(before, after, before - after, limit=share * before, higher_is_better=False)
     evidence = f"perplexity went from {before:.4f} to {after:.4f}."
+    guessing = [_at_chance(f"FP32's perplexity of {before:.4f} is no better than chance")]
+    guessing *= tally.no_better_than_chance()
     if len(tokens) < MIN_LOSS_EXAMPLES:
         reason = f"{evidence} An interval needs {MIN_LOSS_EXAMPLES} examples, not {len(tokens)}."
-        return Finding(Ruling(Cause.TOO_FEW_EXAMPLES, reason), {"perplexity": score})
+        ruling = Ruling(Cause.TOO_FEW_EXAMPLES, reason)
+        return Finding(_most_serious([ruling, *guessing]), {"perplexity": score})
 
     with np.errstate(invalid="ignore"):  # non-finite losses have a cause of their own
         interval = mean_interval(low - fp32, tokens)
@@ -121,15 +139,21 @@ def _judge_losses(tally: LossTally, share: float) -> Finding:
     score = replace(score, lower=-most * before, upper=-least * before)
     span = f"{rise:z.2%} ({least:z.2%} to {most:z.2%})"
     evidence += f"\nThe rise is {span}; the limit is {share:.2%}."
-    return Finding(_against(interval, math.log1p(share), evidence), {"perplexity": score})
+    ruling = _against(interval, math.log1p(share), evidence)
+    return Finding(_most_serious([ruling, *guessing]), {"perplexity": score})
 
 
 def _judge_errors(tally: ErrorTally) -> Finding:
-    score = Score(0.0, tally.worst, -tally.worst, limit=tally.max_error, higher_is_better=False)
-    reason = f"the worst example's relative error is {tally.worst:.3g}; "
-    reason += f"the limit is {tally.max_error:g}."
-    cause = None if tally.worst <= tally.max_error else Cause.ACCURACY
-    return Finding(Ruling(cause, reason), {"relative_error": score})
+    if tally.is_empty:
+        raise UsageError("The model's outputs have no values in them.")
+    examples, (over, [(error, _, what)]) = len(tally.positions), tally.ranked(1)
+    score = Score(0.0, error, None, limit=tally.max_error, higher_is_better=False)
+    subject = f"the worst of {examples:,} examples" if examples > 1 else "the only example"
+    if math.isfinite(error):
+        reason = f"{subject} has a {what}; the limit is {tally.max_error:g}."
+    else:
+        reason = f"in {subject}, {what}."
+    return Finding(Ruling(Cause.ACCURACY if over else None, reason), {"relative_error": score})
 
 
 def below_reference(
@@ -168,6 +192,19 @@ def _against(interval: Interval, limit: float, evidence: str) -> Ruling:
         else "That is the limit itself, which more examples may never settle."
     )
     return Ruling(Cause.TOO_FEW_EXAMPLES, f"{evidence} {remedy}")
+
+
+def _at_chance(evidence: str) -> Ruling:
+    return Ruling(
+        Cause.AT_CHANCE,
+        f"{evidence}, so it has no accuracy to lose.\nCheck the weights, and that the targets use "
+        "the model's label ids. hp.Outputs() judges a model without labels.",
+    )
+
+
+def _most_serious(rulings: list[Ruling]) -> Ruling:
+    order = (Cause.ACCURACY, Cause.AT_CHANCE, Cause.TOO_FEW_EXAMPLES, None)
+    return min(rulings, key=lambda ruling: order.index(ruling.cause))
 
 
 def _bounded(score: Score, interval: Interval | None) -> Score:

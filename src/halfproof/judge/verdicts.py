@@ -23,6 +23,7 @@ class Cause(StrEnum):
     SLOW = "slow"
 
     TOO_FEW_EXAMPLES = "too-few-examples"
+    AT_CHANCE = "at-chance"
     NOISY = "noisy"
 
     NO_HARDWARE = "no-hardware"
@@ -32,7 +33,7 @@ class Cause(StrEnum):
 
     @property
     def verdict(self) -> Verdict:
-        if self in (Cause.TOO_FEW_EXAMPLES, Cause.NOISY):
+        if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.NOISY):
             return Verdict.INCONCLUSIVE
         if self in (Cause.NO_HARDWARE, Cause.UNAVAILABLE, Cause.NOT_TIMED, Cause.OVER_BUDGET):
             return Verdict.SKIPPED

@@ -1,5 +1,6 @@
 """Joins the ranks' evidence into what one process would have gathered."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, zip_longest
@@ -7,6 +8,7 @@ from typing import Any
 
 from halfproof.errors import UsageError
 from halfproof.measure.predictions import Evidence, worst_of
+from halfproof.tasks.errors import ErrorTally
 
 
 def merged(parts: Sequence[Evidence]) -> Evidence:
@@ -30,6 +32,10 @@ def merged(parts: Sequence[Evidence]) -> Evidence:
         for rank, part in enumerate(parts)
         for change in part.worst_changes
     )
+    for rank, part in enumerate(parts):
+        if isinstance(part.tally, ErrorTally):
+            batches = zip(starts[rank :: len(parts)], part.batch_sizes, strict=False)
+            part.tally.positions = array("q", (at + i for at, size in batches for i in range(size)))
     tally: Any = whole.tally  # every rank has the same kind
     for part in others:
         tally.merge(part.tally)

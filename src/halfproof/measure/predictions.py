@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from halfproof.batch import Batch
 from halfproof.measure.audit import Audit
@@ -13,6 +12,7 @@ from halfproof.measure.fingerprint import Fingerprint
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.measure.shards import WHOLE, Shard
 from halfproof.tasks.base import Reading, Task
+from halfproof.tasks.errors import ErrorTally
 from halfproof.tasks.tallies import Pair, Tally
 
 LISTED_EXAMPLES = 5
@@ -97,7 +97,7 @@ def gather_evidence(
             return evidence
 
         record(evidence, outcomes, position)
-        evidence.nonfinite_in_fp32 += int(nonfinite_rows(before, before, len(outcomes)).sum())
+        evidence.nonfinite_in_fp32 += int(task.nonfinite(before, before, len(outcomes)).sum())
         evidence.batch_sizes.append(len(outcomes))
         position += len(outcomes)
 
@@ -109,11 +109,10 @@ def gather_evidence(
 
 def compare(task: Task, batch: Batch, before: Reading, candidate: Runner) -> list[Outcome | None]:
     after = candidate.read(task, batch)
-    if _shapes(before) != _shapes(after):
-        problem = ValueError(f"outputs of shape {_shapes(after)}, not FP32's {_shapes(before)}")
-        raise CandidateError("", problem)
+    if mismatch := task.mismatch(before, after):
+        raise CandidateError("", ValueError(mismatch))
     pairs = task.pair(before, after, batch)
-    broken = nonfinite_rows(before, after, len(pairs)).tolist()
+    broken = task.nonfinite(before, after, len(pairs)).tolist()
     return [Outcome(pair, nan) if pair else None for pair, nan in zip(pairs, broken, strict=True)]
 
 
@@ -136,13 +135,12 @@ def worst_of(changes: Iterable[Change]) -> list[Change]:
     return heapq.nlargest(LISTED_EXAMPLES, changes, key=lambda change: (change.harm, -change.index))
 
 
-def nonfinite_rows(before: Reading, after: Reading, examples: int) -> Tensor:
-    """The examples with a NaN, or with an infinity that FP32 lacks. An argmax would hide them."""
-    rows = torch.zeros(examples, dtype=torch.bool)
-    for fp32, low in zip(before, after, strict=True):
-        broken = (~low.isfinite() & (low != fp32)) | fp32.isnan()
-        rows |= broken.reshape(len(broken), -1).any(1)
-    return rows
+def changes_in(evidence: Evidence) -> tuple[int, list[Change]]:
+    """How many examples changed, and the worst. `Outputs` knows only once all have run."""
+    if not isinstance(evidence.tally, ErrorTally):
+        return evidence.changed, evidence.worst_changes
+    changed, worst = evidence.tally.ranked(LISTED_EXAMPLES)
+    return changed, [Change(*each) for each in worst[:changed]]
 
 
 def repeats(first: Reading, second: Reading) -> bool:
@@ -150,6 +148,10 @@ def repeats(first: Reading, second: Reading) -> bool:
     if _shapes(first) != _shapes(second):
         return False
     for one, other in zip(first, second, strict=True):
+        if not one.is_floating_point():
+            if not torch.equal(one, other):
+                return False
+            continue
         finite = one.isfinite()
         moved = one[finite & (one != other)]
         # The spread alone would be swamped by one mask constant, and the size by a shared offset.

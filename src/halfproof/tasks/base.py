@@ -9,12 +9,13 @@ from torch import Tensor
 
 from halfproof.batch import Batch
 from halfproof.errors import UsageError
+from halfproof.tasks.masks import masks_in, still_barred
 from halfproof.tasks.tallies import Pair, Tally
 from halfproof.tensors import tensors_in
 
 IGNORED = -100
 
-# The values that a task judges: CPU tensors of floats, with one row for each example.
+# The values that a task judges: CPU tensors, with one row for each example.
 # A tensor with a single row belongs to the whole batch.
 Reading = Sequence[Tensor]
 
@@ -30,6 +31,22 @@ class Task(ABC):
 
     @abstractmethod
     def new_tally(self) -> Tally: ...
+
+    def mismatch(self, fp32: Reading, low: Reading) -> str | None:
+        """Why the two cannot be paired, if they cannot."""
+        before, after = ([list(tensor.shape) for tensor in side] for side in (fp32, low))
+        return None if before == after else f"outputs of shape {after}, not FP32's {before}"
+
+    def nonfinite(self, fp32: Reading, low: Reading, examples: int) -> Tensor:
+        """The examples with a NaN, or an infinity that FP32 lacks. An argmax would hide them."""
+        found = torch.zeros(examples, dtype=torch.bool)
+        for sides in zip(fp32, low, strict=True):
+            before, after = (side.reshape(len(side), -1) for side in sides)
+            broken = ~after.isfinite() & (after != before)
+            if broken.any():  # a mask of -1e9 is -inf in FP16, and bars just the same
+                broken &= ~(masks_in(before.double()) & still_barred(before, after))
+            found |= (broken | before.isnan()).any(1)
+        return found
 
 
 def logits(outputs: Any) -> Tensor:

@@ -55,5 +55,5 @@ class Matching(Task):
     def new_tally(self) -> MatchTally:
         return MatchTally(self.gated, self.show, self.max_class_drop)
 
-    def _places(self, scores: Tensor, targets: Any) -> Sequence[int]:
-        return [scores[0].numel()] * len(scores)
+    def _places(self, scores: Tensor, targets: Any) -> Sequence[int | None]:
+        return [None] * len(scores)

@@ -1,62 +1,140 @@
 """No labels: the low precision's outputs against FP32's."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from copy import copy
+from itertools import zip_longest
+from typing import Any, Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from halfproof.batch import Batch
 from halfproof.errors import UsageError
 from halfproof.judge.limits import require_positive
-from halfproof.tasks.base import Reading, Task
-from halfproof.tasks.tallies import ErrorPair, ErrorTally
-from halfproof.tensors import tensors_in
+from halfproof.tasks.base import Task
+from halfproof.tasks.errors import Deviation, ErrorPair, ErrorTally, Scale
+from halfproof.tasks.masks import masks_in, still_barred
+from halfproof.tasks.output_values import EACH, OutputValues, padding_for
 
-_MASK_CONSTANTS = torch.tensor([-(10.0**power) for power in range(4, 31)], device="cpu")
+_PROFILE_LENGTH = 256
 
 
 class Outputs(Task):
-    """Fails when any example's relative L2 error is over `max_error`.
+    """Fails when any example's error is over `max_error`, relative to how much the values vary.
 
-    Each output tensor is judged alone, so that a large one cannot hide a small one.
+    Each output is judged alone, so that a large one cannot hide a small one. Integers, booleans
+    and text must match exactly.
     """
 
-    def __init__(self, max_error: float = 0.02) -> None:
+    _scales: Mapping[str, Scale] | None = None
+
+    def __init__(self, max_error: float = 0.05) -> None:
         require_positive("max_error", max_error)
         self.max_error = max_error
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
-        reading = [_by_example(t.cpu(), batch.size) for t in tensors_in(outputs) if t.numel()]
-        if not reading:
-            raise UsageError(f"The model returns a {type(outputs).__name__} with no values in it.")
-        return reading
+    def scaled_like(self, tally: ErrorTally) -> Self:
+        """Judges a few examples as they were judged among all of that data."""
+        task = copy(self)
+        task._scales = tally.scales()
+        return task
 
-    def pair(self, fp32: Reading, low: Reading, batch: Batch) -> list[ErrorPair]:
-        worst = torch.zeros(batch.size, dtype=torch.float64)
-        for before, after in zip(fp32, low, strict=True):
-            worst = worst.maximum(relative_errors(before, after))
-        return [ErrorPair(error, error > self.max_error) for error in worst.tolist()]
+    def read(self, outputs: Any, batch: Batch) -> OutputValues:
+        return OutputValues(outputs, batch.size)
+
+    def mismatch(self, fp32: Any, low: Any) -> str | None:
+        for name in dict.fromkeys(fp32.names + low.names):
+            if name not in fp32.names or name not in low.names:
+                side = "FP32" if name in fp32.names else "low precision"
+                if EACH not in name:
+                    return f"only {side} gives {name}"
+                raise _cannot_pair(f"{name} is only there in {side}")
+            one, other = fp32.names.index(name), low.names.index(name)
+            floats = {fp32[one].is_floating_point(), low[other].is_floating_point()}
+            if True in floats:
+                for before, after in zip_longest(fp32.shapes[one], low.shapes[other]):
+                    if before is None or after is None:
+                        raise _cannot_pair(f"{name} has another length than in FP32")
+                    if before != after:
+                        raise _cannot_pair(f"{name} has shape {after}, and {before} in FP32")
+                if False in floats:
+                    return f"{name} holds integers at only one of the precisions"
+        return None
+
+    def nonfinite(self, fp32: Any, low: Any, examples: int) -> Tensor:
+        floats = [pair for _, *pair in _paired(fp32, low) if pair[0].is_floating_point()]
+        return super().nonfinite([a for a, _ in floats], [b for _, b in floats], examples)
+
+    def pair(self, fp32: Any, low: Any, batch: Batch) -> list[ErrorPair]:
+        parts: list[Any] = [({}, {}, {}) for _ in range(batch.size)]
+        harms = np.zeros(batch.size)
+        for name, before, after in _paired(fp32, low):
+            if before.is_floating_point():
+                table, profiles = _deviations(before, after)
+                if len(before) < batch.size and before.shape[1] == 1:
+                    table[:, 1] = table[:, 3]  # a batch's mean loss hardly varies, so use its size
+                note = "is not finite"
+            else:
+                table, profiles, note = _differences(before, after), None, "differs from FP32's, which it must match exactly"
+            scale = (self._scales or {}).get(name) or Scale.of(table)
+            harms = np.maximum(harms, scale.relative(table))
+            rows = np.broadcast_to(table, (batch.size, table.shape[1])).tolist()
+            for example, (deviations, profile, notes) in enumerate(parts):
+                deviations[name] = Deviation(*rows[example])
+                if profiles is not None and len(before) == batch.size:
+                    profile[name, before.shape[1]] = profiles[example]
+                if not math.isfinite(deviations[name].error):
+                    notes[name] = note
+        return [
+            ErrorPair(*part, harm, harm > self.max_error)
+            for part, harm in zip(parts, harms.tolist(), strict=True)
+        ]
 
     def new_tally(self) -> ErrorTally:
-        return ErrorTally(self.max_error)
+        return ErrorTally(self.max_error, self._scales)
 
 
-def relative_errors(fp32: Tensor, low: Tensor) -> Tensor:
-    """Each row's relative L2 error. Mask constants are left out, or they would swamp the norm."""
-    masked = torch.isin(fp32, _MASK_CONSTANTS.to(fp32.dtype)) | (fp32.abs() > 1e30)
+def _paired(fp32: OutputValues, low: OutputValues) -> list[tuple[str, Tensor, Tensor]]:
+    after = dict(zip(low.names, low, strict=True))
+    pairs = [(name, rows, after[name]) for name, rows in zip(fp32.names, fp32, strict=True)]
+    return [pair for pair in pairs if pair[1].numel() or pair[2].numel()]
+
+
+def _deviations(fp32: Tensor, low: Tensor) -> tuple[Any, Any]:
+    """A `Deviation` for each row, and some of each row's values."""
     fp32, low = fp32.double(), low.double()
-    masked &= low.isclose(fp32, rtol=0.01)
-    difference = (low - fp32).masked_fill(masked, 0).norm(dim=1)
-    size = fp32.masked_fill(masked, 0).norm(dim=1)
-    return (difference / size).masked_fill(difference == 0, 0).nan_to_num(torch.inf, torch.inf)
+    masked = masks_in(fp32)
+    errors = low - fp32
+    if masked.any():
+        errors = errors.masked_fill(masked & still_barred(fp32, low), 0)
+    counts = (~masked).sum(1)
+    real = fp32.masked_fill(masked, torch.nan)
+    mean = real.nanmean(1)
+    columns = (
+        (errors.square().sum(1) / counts.clamp(min=1)).sqrt().nan_to_num(torch.inf, torch.inf),
+        (real - mean[:, None]).square().nanmean(1).sqrt().where(counts > 1, torch.nan),
+        mean,
+        real.square().nanmean(1).sqrt(),
+    )
+    length = fp32.shape[1]
+    some = torch.linspace(0, length - 1, min(length, _PROFILE_LENGTH), dtype=torch.float64)
+    return torch.stack(columns, 1).numpy(), real[:, some.round().long()].numpy()
 
 
-def _by_example(tensor: Tensor, examples: int) -> Tensor:
-    """One row for each example. Pooling the batch would let the good ones hide a bad one."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.float64, copy=True)
-    if examples in tensor.shape:
-        return tensor.movedim(tensor.shape.index(examples), 0).reshape(examples, -1)
-    flattened = tensor.dim() > 0 and len(tensor) % examples == 0
-    return tensor.reshape(examples if flattened else 1, -1)
+def _differences(fp32: Tensor, low: Tensor) -> Any:
+    """The same for ids, where any change is an infinite error, and so is another length."""
+    table = np.full((max(len(fp32), len(low)), len(Deviation._fields)), np.nan)
+    width = max(fp32.shape[1], low.shape[1])
+    fp32, low = (F.pad(t, (0, width - t.shape[1]), value=padding_for(t)) for t in (fp32, low))
+    table[:, 0] = np.where((fp32 != low).any(1).numpy(), np.inf, 0)
+    return table
+
+
+def _cannot_pair(how: str) -> UsageError:
+    return UsageError(
+        f"The length of the model's outputs depends on their values: {how}. Outputs pairs them "
+        "one by one, so judge the model before its threshold or stopping rule, or score what it "
+        "finds with a subclass of hp.Matching."
+    )

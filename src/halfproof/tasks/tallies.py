@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from halfproof.tasks.errors import ErrorPair, ErrorTally
+
 Counts = tuple[int, int, int]  # correct, predicted, gold
 Labelling = Mapping[Any, str]  # place -> label
 Confusion = Counter[tuple[str | None, str | None]]  # (gold, predicted) -> places
 Scores = dict[str, float]
 
 CHUNK_METRICS = ("f1", "precision", "recall")
+_MOST_PLACES_SEEN = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,7 @@ class MatchPair:
     gold: Labelling
     fp32: Labelling
     low: Labelling
-    places: int = 1  # how many places a guess could have gone
+    places: int | None = 1  # how many places a label could have gone, if the task knows
 
     @property
     def changed(self) -> bool:
@@ -59,7 +62,8 @@ class MatchTally:
         self.counts: Counter[tuple[Counts, Counts]] = Counter()
         self.class_counts: dict[str, Counter[tuple[Counts, Counts]]] = defaultdict(Counter)
         self._confusions: tuple[Confusion, Confusion] = Counter(), Counter()
-        self._places = 0
+        self._places = self._examples = 0
+        self._places_seen: dict[str, set[Any]] = defaultdict(set)  # where the task does not say
 
     def add(self, pair: MatchPair) -> None:
         gold = pair.gold
@@ -76,7 +80,12 @@ class MatchTally:
             self.class_counts[label][
                 (fp32.count(label), 0, total), (low.count(label), 0, total)
             ] += 1
-        self._places += pair.places
+        self._examples += 1
+        self._places += pair.places or 0
+        if pair.places is None:
+            for place, label in (*gold.items(), *pair.fp32.items()):
+                if len(self._places_seen[label]) < _MOST_PLACES_SEEN:
+                    self._places_seen[label].add(place)
 
     def merge(self, other: "MatchTally") -> None:
         self.counts.update(other.counts)
@@ -85,6 +94,9 @@ class MatchTally:
         for ours, theirs in zip(self._confusions, other._confusions, strict=True):
             ours.update(theirs)
         self._places += other._places
+        self._examples += other._examples
+        for label, places in other._places_seen.items():
+            self._places_seen[label] |= places
 
     def totals(self) -> tuple[Counts, Counts]:
         """Summed counts for FP32 and for the low precision."""
@@ -110,6 +122,12 @@ class MatchTally:
             for at, label in enumerate(labels)
         }
 
+    def only_class(self) -> str | None:
+        """The gold label, if every place has the same one."""
+        label, *others = self.class_counts or [None]
+        filled = label is not None and self.totals()[0][2] >= self._places_for(label)
+        return label if filled and not others else None
+
     def no_better_than_chance(self) -> bool:
         """Whether FP32's own predictions, put in random places, would do about as well."""
         gold: Counter[str | None] = Counter()
@@ -117,9 +135,19 @@ class MatchTally:
         for (gold_label, predicted_label), places in self._confusions[0].items():
             gold[gold_label] += places
             predicted[predicted_label] += places
-        lucky = sum(gold[label] * predicted[label] for label in self.class_counts) / self._places
-        correct = self.totals()[0][0]
-        return correct <= lucky + 3 * math.sqrt(lucky * max(1 - lucky / self._places, 0))
+        lucky = variance = 0.0
+        for label in sorted(self.class_counts):
+            places = self._places_for(label)
+            wanted, found = gold[label] / places, predicted[label] / places
+            lucky += places * wanted * found
+            # Twice the sum of the labels' own variances bounds that of their total.
+            variance += 2 * places * wanted * (1 - wanted) * found * (1 - found)
+        correct, found, wanted = self.totals()[0]
+        skill, most = correct - lucky, (found + wanted) / 2 - lucky  # Cohen's kappa is their ratio
+        return skill <= max(0.02 * most, min(3 * math.sqrt(max(variance, 0)), 0.5 * most)) + 1e-9
+
+    def _places_for(self, label: str) -> int:
+        return self._places or self._examples * len(self._places_seen[label])
 
     def _overall(self, confusion: Confusion) -> Scores:
         labels = _labels(confusion)
@@ -199,29 +227,6 @@ class LossTally:
 
     def no_better_than_chance(self) -> bool:
         return sum(self.fp32) >= 0.98 * self._guessing
-
-
-@dataclass(frozen=True, slots=True)
-class ErrorPair:
-    harm: float  # the relative L2 error
-    changed: bool
-
-    def describe(self) -> str:
-        return f"relative error {self.harm:.3g}"
-
-
-class ErrorTally:
-    def __init__(self, max_error: float) -> None:
-        self.max_error, self.worst = max_error, 0.0
-
-    def add(self, pair: ErrorPair) -> None:
-        self.worst = max(self.worst, pair.harm)
-
-    def merge(self, other: "ErrorTally") -> None:
-        self.worst = max(self.worst, other.worst)
-
-    def no_better_than_chance(self) -> bool:
-        return False  # without labels there is no chance level
 
 
 Pair = MatchPair | LossPair | ErrorPair

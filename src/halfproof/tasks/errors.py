@@ -1,0 +1,147 @@
+"""What `Outputs` keeps of each example, and how that becomes its relative error. No torch."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+# Values that differ by less than this share of their size differ only by FP32's own rounding.
+_CONSTANT = 1e-6
+# A pattern that all examples share counts for at most this many times what differs between them.
+_MOST_PATTERN = 10
+_EXAMPLES_TO_SEE_A_PATTERN = 20
+
+
+class Deviation(NamedTuple):
+    """One output of one example. All but `error` describe FP32's values, without masks."""
+
+    error: float  # the root mean square; infinite if a value that must match exactly does not
+    spread: float  # the standard deviation; NaN with fewer than two values
+    mean: float
+    size: float  # the root mean square
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What one output's errors are measured against."""
+
+    floor: float
+    share: float = 1.0  # of the spread, where most of that is a pattern which all examples share
+
+    @classmethod
+    def of(cls, deviations: Floats, share: float = 1.0) -> Self:
+        _, spreads, means, sizes = deviations[~np.isnan(deviations[:, 2])].T
+        if len(varying := spreads[spreads > _CONSTANT * sizes]):
+            return cls(float(np.median(varying)), share)
+        if not len(sizes):
+            return cls(0.0)
+        across, size = float(np.sort(means).std()), float(np.median(sizes))
+        return cls(across if across > _CONSTANT * size else size)
+
+    def relative(self, deviations: Floats) -> Floats:
+        errors, spreads = deviations[:, 0], deviations[:, 1]
+        with np.errstate(divide="ignore", invalid="ignore"):
+            relative = errors / (self.share * np.fmax(spreads, self.floor))
+        return np.where(errors == 0, 0, np.where(np.isnan(relative), np.inf, relative))
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorPair:
+    """`harm` is the worst output's relative error, going by this batch or by given scales."""
+
+    deviations: Mapping[str, Deviation]
+    profiles: Mapping[tuple[str, int], Floats]  # some of FP32's values, by output and its length
+    notes: Mapping[str, str]  # what went wrong with an output, where no number says it
+    harm: float
+    changed: bool
+
+    def describe(self) -> str:
+        return f"relative error {self.harm:.3g}"
+
+
+class ErrorTally:
+    """Five numbers for each output of each example: a scale is known only once all have run."""
+
+    def __init__(self, max_error: float, scales: Mapping[str, Scale] | None = None) -> None:
+        self.max_error, self._scales = max_error, scales
+        self.positions = array("q")  # in the data
+        self._rows: dict[str, array[float]] = defaultdict(_doubles)  # example, then a Deviation
+        self._moments: dict[tuple[str, int], Floats] = {}  # count, sum, sum of squares
+        self._notes: dict[int, str] = {}
+
+    def add(self, pair: ErrorPair) -> None:
+        example = len(self.positions)
+        self.positions.append(example)
+        for name, deviation in pair.deviations.items():
+            self._rows[name].extend((example, *deviation))
+        for key, profile in pair.profiles.items():
+            values = np.nan_to_num(profile)
+            self._add_moments(key, np.array([~np.isnan(profile), values, values**2]))
+        for name, note in pair.notes.items():
+            self._notes.setdefault(example, f"{name} {note}")
+
+    def merge(self, other: "ErrorTally") -> None:
+        shift = len(self.positions)
+        self.positions += other.positions
+        for name in other._rows:
+            self._rows[name].extend((other._table(name) + np.array([shift, 0, 0, 0, 0])).ravel())
+        for key, moments in other._moments.items():
+            self._add_moments(key, moments)
+        self._notes |= {example + shift: note for example, note in other._notes.items()}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rows
+
+    def scales(self) -> Mapping[str, Scale]:
+        return self._scales or {
+            name: Scale.of(self._table(name)[:, 1:], self._own_share(name)) for name in self._rows
+        }
+
+    def ranked(self, most: int) -> tuple[int, list[tuple[float, int, str]]]:
+        """How many examples are over the limit, and the worst: error, position and what it is."""
+        errors, names = np.zeros(len(self.positions)), np.zeros(len(self.positions), dtype=object)
+        scales = self.scales()
+        for name in sorted(self._rows):
+            table = self._table(name)
+            examples, relative = table[:, 0].astype(int), scales[name].relative(table[:, 1:])
+            worse = relative >= errors[examples]
+            errors[examples[worse]], names[examples[worse]] = relative[worse], name
+
+        def described(at: int) -> str:
+            where = f" in {names[at]}" * (len(self._rows) > 1)
+            if np.isinf(errors[at]):
+                return self._notes.get(at, f"{names[at]} is not zero, as it always is in FP32")
+            return f"relative error of {errors[at]:.3g}{where}"
+
+        worst = np.lexsort((self.positions, -errors))[:most].tolist()
+        over = int((errors > self.max_error).sum())
+        return over, [(float(errors[at]), self.positions[at], described(at)) for at in worst]
+
+    def _table(self, name: str) -> Floats:
+        return np.array(self._rows[name]).reshape(-1, 1 + len(Deviation._fields))
+
+    def _add_moments(self, key: tuple[str, int], moments: Floats) -> None:
+        self._moments[key] = self._moments.get(key, 0) + moments
+
+    def _own_share(self, name: str) -> float:
+        """Columns in different units spread an example's values, and say nothing about it."""
+        moments: Sequence[Floats] = [m for (of, _), m in self._moments.items() if of == name]
+        counts, sums, squares = np.hstack([np.zeros((3, 0)), *moments])
+        if (seen := counts >= _EXAMPLES_TO_SEE_A_PATTERN).sum() < 2:
+            return 1.0
+        means, powers = sums[seen] / counts[seen], squares[seen] / counts[seen]
+        own, pattern = np.sqrt(max((powers - means**2).mean(), 0)), means.std()
+        if own <= _CONSTANT * np.sqrt(powers.mean()) or pattern <= _MOST_PATTERN * own:
+            return 1.0
+        return float(_MOST_PATTERN * own / pattern)
+
+
+def _doubles() -> "array[float]":
+    return array("d")
