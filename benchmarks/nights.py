@@ -45,7 +45,7 @@ def night(folder: Path, marks: str, *options: str) -> Document:
     if not (results.exists() and load(results)["complete"]):
         print(f"Running {folder.name}", file=sys.stderr)
         pytest = [sys.executable, "-m", "pytest", "tests/accuracy", "tests/perf", "-m", marks]
-        command = [*pytest, f"--halfproof-report={folder}", *options]
+        command = [*pytest, f"--halfproof-report={folder}", "--halfproof-require=none", *options]
         subprocess.run(command, stdout=subprocess.DEVNULL, cwd=ROOT)
     run = load(results)
     if not run["complete"] or run["problems"]:

@@ -37,7 +37,7 @@ jobs:
 
       - name: Run the gate
         env:
-          BASELINE: ${{ !inputs.accept && '--halfproof-baseline=kept/baseline.json' || '' }}
+          BASELINE: --halfproof-baseline=kept/baseline.json ${{ inputs.accept && '--halfproof-accept' || '' }}
         run: >-
           make nightly ARGS="-m $DEVICE --halfproof-require=$DEVICE --halfproof-diagnose
           --junitxml=halfproof-report/junit.xml $BASELINE"

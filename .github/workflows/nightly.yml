@@ -8,7 +8,7 @@ on:
   workflow_dispatch:
     inputs:
       accept:
-        description: Compare with nothing, and keep this run as the baseline if it passes
+        description: Accept what the baseline flags, if the run otherwise passes
         type: boolean
 
 permissions:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from halfproof.errors import UsageError
-from halfproof.tensors import map_tensors, tensors_in
+from halfproof.tensors import copied, map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -28,7 +28,8 @@ class Batch:
                 f"Each batch must be a pair (inputs, targets), not a {found}. Put several inputs "
                 "in a tuple or a mapping, and use None where there are no targets."
             )
-        return cls(item[0], item[1] if len(item) == 2 else None)
+        # A loader may refill its buffers, and a batch is sometimes run again later.
+        return cls(copied(item[0]), copied(item[1]) if len(item) == 2 else None)
 
     @property
     def size(self) -> int:
@@ -47,7 +48,7 @@ class Batch:
 
     def arguments(self, device: torch.device) -> Arguments:
         """Fresh copies of the inputs, since a model may write into them."""
-        inputs = map_tensors(lambda tensor: tensor.to(device, copy=True), self.inputs)
+        inputs = copied(self.inputs, device)
         if isinstance(inputs, Mapping):
             return (), dict(inputs)
         # A DataLoader turns a tuple into a list.

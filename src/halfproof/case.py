@@ -17,7 +17,8 @@ from halfproof.tasks.base import Task
 class Case:
     """What to judge.
 
-    model: an FP32 module, or a function that returns one. It is never changed.
+    model: an FP32 module, or a function that builds one, which is called for each side.
+        Your own instance is never run or changed.
     data: batches of `(inputs, targets)`: a list, a DataLoader, or a function that returns them.
     reference: FP32's known scores. Without them, damaged weights pass at every precision.
     timed_batches: how many of the first batches a speed check runs.
@@ -47,7 +48,7 @@ class Case:
             require_positive(f"The reference for {metric}", score)
 
     def build(self) -> nn.Module:
-        """The caller's model itself. Copy it before changing or running it."""
+        """It may be the caller's own model. `Instances` gives ones to change and run."""
         model = self.model
         if not isinstance(model, nn.Module) and callable(model):
             with self._as_usage_error("building the model"):

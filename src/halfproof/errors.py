@@ -17,6 +17,10 @@ class UsageError(ValueError):
         return printable_lines(super().__str__())
 
 
+class TieError(UsageError):
+    """The sides of a check cannot be kept apart."""
+
+
 def describe_exit(request: BaseException) -> str:
     """Names the line of the user's code that called `sys.exit`, `pytest.skip` or the like."""
     places = [

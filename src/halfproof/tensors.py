@@ -1,10 +1,11 @@
 """Tensors inside the nested values that models take and return."""
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -32,8 +33,20 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         return PackedSequence(data, value.batch_sizes, *orders)
     originals = _parts(value)
     parts = {key: map_tensors(change, part) for key, part in originals}
-    if all(parts[key] is part for key, part in originals):
-        return value
+    return value if all(parts[key] is part for key, part in originals) else _rebuilt(value, parts)
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    """Shares nothing that a call could change. Unlike deepcopy, it copies only a view's values."""
+    if isinstance(value, Tensor | PackedSequence):
+        return map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), value)
+    if parts := _parts(value):
+        return _rebuilt(value, {key: copied(part, device) for key, part in parts})
+    is_data = isinstance(value, np.ndarray | list | dict | set) or hasattr(value, "__dict__")
+    return deepcopy(value) if is_data and not callable(value) else value
+
+
+def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(parts.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):

@@ -25,5 +25,6 @@ def prepare(copy: nn.Module, variant: Variant) -> Prepared:
 def lower(copy: nn.Module, variant: Variant, mode: str) -> Lowering:
     lowering = Lowering(copy, variant.precision, mode)
     if variant.plan:
+        lowering.lower_every_method()
         lowering.keep(variant.plan.keep_fp32, variant.plan.fp32_output)
     return lowering

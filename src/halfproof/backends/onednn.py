@@ -23,6 +23,7 @@ from halfproof.kernels.viterbi import FusedCRF
 from halfproof.kernels.writes import claim
 from halfproof.ops.tuning import load_tuning
 from halfproof.tensors import DTYPES
+from halfproof.text import printable
 from halfproof.variant import Variant
 
 _TUNED: dict[type[nn.Module], type[Tuned]] = {
@@ -44,7 +45,7 @@ def optimize(
     layers = {} if tuning is None else load_tuning(tuning)
     prepared = prepare(inference_copy(model), Variant.of(precision, backend="onednn", plan=plan))
     for fallback in prepared.fallbacks:
-        warnings.warn(f"halfproof: {fallback}", stacklevel=2)
+        warnings.warn(printable(f"halfproof: {fallback}"), stacklevel=2)
     for module in prepared.model.modules():
         if isinstance(module, PackedLinear):
             module.tuning = layers

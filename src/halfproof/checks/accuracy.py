@@ -16,12 +16,13 @@ from halfproof.checks.reproduce import with_reproduction
 from halfproof.errors import UsageError
 from halfproof.judge.accuracy import judge_accuracy
 from halfproof.judge.limits import Limit, as_share, require_fraction
-from halfproof.judge.verdicts import Cause, Ruling
+from halfproof.judge.verdicts import Cause, Ruling, Verdict
 from halfproof.measure.merge import merged
 from halfproof.measure.predictions import Evidence, changes_in, gather_evidence
 from halfproof.measure.shards import WHOLE, Shard
 from halfproof.progress import progress_bar
 from halfproof.results import AccuracyResult, ChangedExample
+from halfproof.text import printable
 from halfproof.variant import Variant
 
 _TOKEN_SHARE = 0.05
@@ -68,8 +69,9 @@ def _measure(
         batches = case.batches()
         first = next(batches)
         fp32, candidate = bench.reference(first), bench.runner(variant)
+        auditor = bench.auditor(variant)
         with scoring_progress(case, chain([first], batches), progress) as stream:
-            evidence = gather_evidence(case.task, stream, fp32, candidate, shard=shard)
+            evidence = gather_evidence(case.task, stream, fp32, candidate, auditor, shard=shard)
     return evidence, bench.fallbacks
 
 
@@ -89,11 +91,12 @@ def accuracy_result(
         raise UsageError("No example has a target: they are all -100.")
 
     finding = judge_accuracy(evidence.tally, max_drop, case.reference)
-    ruling = _nonfinite(evidence) or judge_audit(variant, evidence.audit) or finding.ruling
+    rulings = _nonfinite(evidence), judge_audit(variant, evidence.audit), finding.ruling
+    ruling = min(filter(None, rulings), key=lambda each: each.verdict != Verdict.FAIL)
     changed, worst = changes_in(evidence)
     cautions = _cautions(evidence, variant)
     for caution in cautions:
-        warnings.warn(f"{case.name}: {caution}", stacklevel=1)
+        warnings.warn(printable(f"{case.name}: {caution}"), stacklevel=1)
     return AccuracyResult(
         **result_fields(case, variant, ruling, evidence.audit),
         examples=evidence.examples,
@@ -134,9 +137,6 @@ def _nonfinite(evidence: Evidence) -> Ruling | None:
 
 
 def _cautions(evidence: Evidence, variant: Variant) -> tuple[str, ...]:
-    cautions = []
     if variant.plan and 0 < (share := evidence.audit.share(variant.precision)) < _TOKEN_SHARE:
-        cautions.append(f"the plan leaves only {share:.2%} of the work in {variant.precision}.")
-    if unknown := evidence.audit.unknown:
-        cautions.append(f"the audit cannot count the work in {', '.join(sorted(unknown))}.")
-    return tuple(cautions)
+        return (f"the plan leaves only {share:.2%} of the work in {variant.precision}.",)
+    return ()

@@ -1,78 +1,106 @@
 """What every check starts from: the case's model, ready to run in a pinned process."""
 
 import gc
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from halfproof.backends import BACKENDS, prepare
-from halfproof.backends.copies import inference_copy
+from halfproof.backends.copies import parts_of
 from halfproof.backends.lowering import Lowering
+from halfproof.backends.references import is_a
 from halfproof.batch import Batch
 from halfproof.case import Case
 from halfproof.errors import UsageError
 from halfproof.judge.precision import judge_precision
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
-from halfproof.measure.audit import Audit
+from halfproof.measure.audit import Audit, Auditor
+from halfproof.measure.caches import Caches, filled_caches
+from halfproof.measure.instances import Instances
 from halfproof.measure.isolation import pin_true_fp32, state_preserved
+from halfproof.measure.provenance import Provenance
 from halfproof.measure.runner import Runner
+from halfproof.measure.shared_state import Side
 from halfproof.variant import Variant
 
 # A full collection takes over 0.1 s, which is longer than a small model's whole check.
 _WEIGHTS_WORTH_COLLECTING = 10_000_000
 
 
-@dataclass
 class Bench:
-    variant: Variant
-    model: nn.Module
-    fallbacks: dict[str, None] = field(default_factory=dict)  # an ordered set
+    """Every runner has a model of its own, and its own version of what models share."""
+
+    def __init__(self, case: Case, variant: Variant) -> None:
+        self.variant, self._device = variant, torch.device(variant.device)
+        self.fallbacks: dict[str, None] = {}  # an ordered set
+        self._instances = Instances(case, self._device)
+        self._places = self._instances.shared_places
+        self._provenance = Provenance(self._originals())
+        self._caches = Caches()
 
     def lowering(self, variant: Variant) -> Lowering:
-        _free_earlier_copies(self.model)
-        prepared = prepare(inference_copy(self.model), variant)
+        # A lowered copy and its `forward` refer to each other, so only a collection frees them.
+        # Python schedules those by counting objects, not bytes, and would let gigabytes pile up.
+        if self._instances.size >= _WEIGHTS_WORTH_COLLECTING:
+            gc.collect()
+        model = self._instances.fresh()
+        self._caches.empty(model)
+        prepared = prepare(model, variant)
         self.fallbacks.update(dict.fromkeys(prepared.fallbacks))
         return prepared.lowering
 
     def runner(self, variant: Variant) -> Runner:
         is_reference = (variant.precision, variant.backend) == ("fp32", "native")
-        return Runner(self.lowering(variant).model, torch.device(variant.device), is_reference)
+        return self.runner_of(self.lowering(variant), is_reference)
+
+    def runner_of(self, lowering: Lowering, is_reference: bool = False) -> Runner:
+        side = Side(self._places, self._caches.shared)
+        return Runner(lowering.model, self._device, is_reference, side)
+
+    def auditor(self, variant: Variant) -> Auditor:
+        return Auditor(self.runner(variant), self._provenance)
 
     def reference(self, first: Batch) -> Runner:
-        """Native FP32, shown on the first batch to run, and to be FP32."""
-        runner = self.runner(Variant("fp32", device=self.variant.device))
-        audit = runner.audit(first, Audit())
+        """Native FP32, shown on the first batch to run, and to be FP32. Ask for it first."""
+        fp32 = Variant("fp32", device=self.variant.device)
+        self._examine(self.auditor(fp32), first)
+        return self.runner(fp32)
+
+    def _examine(self, auditor: Auditor, first: Batch) -> None:
+        audit, _ = auditor.watch(first)
         if (share := audit.share("bf16") + audit.share("fp16")) > 0:
             raise UsageError(
                 f"The baseline must be true FP32, but the model runs {share:.0%} of its "
                 "multiply-adds in 16 bits by itself. Remove its own autocast or casts."
             )
-        return runner
+        has_run = self._instances.original is not None
+        self._caches = filled_caches(auditor, first, self._places, has_run)
 
-
-def _free_earlier_copies(model: nn.Module) -> None:
-    """A lowered copy and its `forward` refer to each other, so only a collection frees them.
-
-    Python schedules those by counting objects, not bytes, and would let gigabytes pile up.
-    """
-    tensors = chain(model.parameters(), model.buffers())
-    if sum(t.numel() for t in tensors if not is_lazy(t)) >= _WEIGHTS_WORTH_COLLECTING:
-        gc.collect()
+    def _originals(self) -> dict[str, Tensor]:
+        """A global constant is free to read, even if the model holds it too."""
+        if self._instances.original is None:
+            return {}
+        named = (place.read().values() for place in self._places if place.names is not None)
+        constants = {id(value) for values in named for value in values if type(value) is Tensor}
+        return {
+            re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", path): part
+            for key, (path, part) in parts_of(self._instances.original).items()
+            if is_a(part, Tensor) and not is_lazy(part) and key not in constants
+        }
 
 
 @contextmanager
 def open_bench(case: Case, variant: Variant) -> Iterator[Bench]:
     with state_preserved(torch.device(variant.device)):
-        model = case.build()
+        bench = Bench(case, variant)
         pin_true_fp32(variant.threads)
-        yield Bench(variant, model)
+        yield bench
 
 
 def reason_to_skip(variant: Variant) -> Ruling | None:
@@ -99,7 +127,7 @@ def reason_to_skip_case(case: Case, variant: Variant) -> Ruling | None:
 
 
 def judge_audit(variant: Variant, audit: Audit) -> Ruling | None:
-    return judge_precision(variant.precision, audit.multiply_adds, audit.kept, audit.unknown)
+    return judge_precision(variant.precision, audit.multiply_adds, audit.kept, audit.uncounted)
 
 
 def result_fields(
@@ -125,5 +153,6 @@ def result_fields(
             "multiply_adds": dict(audit.multiply_adds),
             "kept_in_fp32": audit.kept,
             "unknown_operators": sorted(audit.unknown),
+            "uncounted": dict(audit.uncounted),
         }
     return fields

@@ -25,7 +25,6 @@ from halfproof.judge.limits import require_positive
 from halfproof.judge.speed import Speedup, judge_speed, median_ratio
 from halfproof.judge.verdicts import Cause, Ruling
 from halfproof.measure import machine
-from halfproof.measure.audit import Audit
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.measure.timing import Stopwatch, interleave, time_alone, warm_up
 from halfproof.results import SpeedResult, Throughput
@@ -92,16 +91,16 @@ def _race(
     if emulated:
         batches = [_small(batches[0], native)]
     is_low, is_tuned = variant.precision != "fp32", variant.backend != "native"
-    candidate = bench.runner(variant) if is_low or is_tuned else native
 
     # FP32 raced against itself would pass as "no slower".
-    audit = candidate.audit(batches[0], Audit())
+    audit = bench.auditor(variant).audit(batches[0])
     if unproven := judge_audit(variant, audit):
         return SpeedResult(**result_fields(case, variant, unproven, audit))
     if budget is None:
         untimed = Ruling(Cause.NOT_TIMED, "timing is off, as under xdist or --benchmark-disable.")
         return SpeedResult(**result_fields(case, variant, untimed, audit))
 
+    candidate = bench.runner(variant) if is_low or is_tuned else native
     examples = sum(batch.size for batch in batches)
     if candidate is native:
         samples = time_alone(Stopwatch(native, batches), 2 * _UNJUDGED_ROUNDS, budget)

@@ -19,6 +19,7 @@ from halfproof.data.source import ReadOptions, Source
 from halfproof.errors import UsageError
 from halfproof.judge.limits import Limit, parse_limit
 from halfproof.judge.verdicts import exit_status
+from halfproof.text import printable
 
 if TYPE_CHECKING:
     from halfproof.tasks.tallies import MatchTally
@@ -99,6 +100,8 @@ def _read_combined(source: Source, predicted_column: str | None) -> list[list[Se
     # Without this, a file of tokens and gold tags would score 0 and look like a bad model.
     if not (chosen and predicted_column) and not gold_tags & predicted_tags:
         raise source.error(gold[0].line, f"the last two columns have no tag in common. {advice}")
+    if bool(chosen) != bool(predicted_column) and gold == predicted:
+        raise UsageError(f"{source.path}: that column would be scored against itself. {advice}")
     return [gold, predicted]
 
 
@@ -163,4 +166,4 @@ def _table(scores: Report) -> str:
 
 
 def _note(text: str) -> None:
-    print(f"Note: {text}", file=sys.stderr)
+    print(printable(f"Note: {text}"), file=sys.stderr)

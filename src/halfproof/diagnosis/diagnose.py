@@ -100,7 +100,7 @@ class _Inquiry:
         probes: list[Probe] = []
         found = Diagnosis(result=result, summary="No plan was found: the fault does not repeat.")
         while samples and len(probes) < _MOST_ROUNDS:
-            probes.insert(0, Probe(laboratory.case.task, samples, self._tolerance(latest)))
+            probes.insert(0, Probe(laboratory.task, samples, self._tolerance(latest)))
             batches = [sample.batch for probe in probes for sample in probe.samples]
             profile = laboratory.profile(batches)
             tree = laboratory.tree(profile)

@@ -9,6 +9,7 @@ from halfproof.backends.plan import Plan
 from halfproof.diagnosis.explain import Culprit
 from halfproof.diagnosis.profile import ModuleProfile
 from halfproof.results import AccuracyResult, SpeedResult, strict_json
+from halfproof.text import printable, printable_lines
 
 _PRINTED_MODULES = 12
 
@@ -35,7 +36,7 @@ class Diagnosis:
         """Each module's own error and its headroom to FP16's limit, the largest error first."""
         ranked = sorted(self.modules, key=lambda module: -module.error)[:rows]
         return tabulate(
-            [(each.name, each.error, each.peak, each.headroom) for each in ranked],
+            [(printable(each.name), each.error, each.peak, each.headroom) for each in ranked],
             ["Module", "Own error", "Peak", "FP16 headroom (x)"],
             floatfmt=".3g",
             disable_numparse=[0] if ranked else True,
@@ -61,4 +62,4 @@ class Diagnosis:
         if self.modules:
             hidden = len(self.modules) - _PRINTED_MODULES
             blocks.append(self.table(_PRINTED_MODULES) + f"\n({hidden} more)" * (hidden > 0))
-        return "\n\n".join(blocks)
+        return printable_lines("\n\n".join(blocks))

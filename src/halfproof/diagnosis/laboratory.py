@@ -38,14 +38,16 @@ class Laboratory:
         self._variant = variant = bench.variant
         self._given = variant.plan or Plan(variant.precision, variant.mode)
         self.needs_other_remedy = False  # as of the latest check
-        if any(isinstance(module, ScriptModule) for module in bench.model.modules()):
-            raise UsageError("A TorchScript model cannot be diagnosed. Pass the eager model.")
+        self.task = case.task
         batches = case.batches()
         self.first_batch = next(batches)
         self._unread: Iterator[Batch] | None = chain([self.first_batch], batches)
         self._fp32 = bench.reference(self.first_batch)
+        modules = dict(self._fp32.model.named_modules())
+        if any(isinstance(module, ScriptModule) for module in modules.values()):
+            raise UsageError("A TorchScript model cannot be diagnosed. Pass the eager model.")
         self._lowering = bench.lowering(replace(variant, plan=None))
-        self._position = {name: at for at, (name, _) in enumerate(bench.model.named_modules())}
+        self._position = {name: at for at, name in enumerate(modules)}
 
     def plan(self, choice: Choice) -> Plan:
         def in_model_order(names: frozenset[str]) -> list[str]:
@@ -59,26 +61,29 @@ class Laboratory:
 
     def check(self, choice: Choice) -> tuple[AccuracyResult, list[Sample]]:
         """A whole accuracy check. Unless it passes, also a few of the examples that broke."""
-        broken = BrokenBatches()
+        broken, task = BrokenBatches(), self.task
         result = self.judge(choice, broken)
+        if self.task is not task and result.cause == Cause.ACCURACY:
+            self.judge(choice, broken := BrokenBatches())  # only now is it known which broke
         if classes := _only_broken_classes(result):
             # Their few examples would be lost among the ordinary flips of all the other classes.
             self.judge(choice, broken := BrokenBatches(classes))
         with self._running(choice, self._lowering) as candidate:
-            return result, [] if result else broken.samples(self.case.task, self._fp32, candidate)
+            return result, [] if result else broken.samples(self.task, self._fp32, candidate)
 
     def judge(self, choice: Choice, observe: BrokenBatches | None = None) -> AccuracyResult:
+        """On new copies, so that nothing which an experiment left in a cache takes part."""
         batches, self._unread = self._unread or self.case.batches(), None
-        with (
-            self._running(choice, self._lowering) as candidate,
-            scoring_progress(self.case, batches, self._progress) as stream,
-        ):
-            evidence = gather_evidence(self.case.task, stream, self._fp32, candidate, observe)
+        plan = self.plan(choice)
+        variant = replace(self._variant, plan=plan if plan.keep_fp32 else None)
+        sides = self._fp32, self._bench.runner(variant), self._bench.auditor(variant)
+        with scoring_progress(self.case, batches, self._progress) as stream:
+            evidence = gather_evidence(self.task, stream, *sides, observe)
         self.needs_other_remedy = bool(
             evidence.nonfinite_in_fp32 or (evidence.error and evidence.error.advice)
         )
-        plan = self.plan(choice)
-        variant = replace(self._variant, plan=plan if plan.keep_fp32 else None)
+        if self.task is self.case.task and not evidence.error:
+            self.task = self.task.fitted_to(evidence.tally)
         fallbacks = tuple(self._bench.fallbacks)
         return accuracy_result(self.case, variant, evidence, self._max_drop, fallbacks)
 
@@ -121,7 +126,7 @@ class Laboratory:
     def _running(self, choice: Choice, lowering: Lowering) -> Iterator[Runner]:
         plan = self.plan(choice)
         with lowering.keep(plan.keep_fp32, plan.fp32_output):
-            yield Runner(lowering.model, self._fp32.device)
+            yield self._bench.runner_of(lowering)
 
 
 def _only_broken_classes(result: AccuracyResult) -> list[str]:

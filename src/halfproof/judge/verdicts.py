@@ -24,6 +24,7 @@ class Cause(StrEnum):
 
     TOO_FEW_EXAMPLES = "too-few-examples"
     AT_CHANCE = "at-chance"
+    UNCOUNTED_WORK = "uncounted-work"
     NOISY = "noisy"
 
     NO_HARDWARE = "no-hardware"
@@ -33,7 +34,7 @@ class Cause(StrEnum):
 
     @property
     def verdict(self) -> Verdict:
-        if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.NOISY):
+        if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.UNCOUNTED_WORK, Cause.NOISY):
             return Verdict.INCONCLUSIVE
         if self in (Cause.NO_HARDWARE, Cause.UNAVAILABLE, Cause.NOT_TIMED, Cause.OVER_BUDGET):
             return Verdict.SKIPPED

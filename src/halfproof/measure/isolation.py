@@ -1,5 +1,6 @@
 """Process-wide state: pinned for a measurement, and put back afterwards."""
 
+import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from halfproof.errors import UsageError
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # its getter and setter
 
@@ -40,6 +43,8 @@ _NEWER_SWITCHES = (
     if hasattr(torch.backends, "fp32_precision")
     else ()
 )
+# oneDNN reads them once, so they cannot be switched off from here.
+_FAST_MATH_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 
 
 @contextmanager
@@ -64,6 +69,12 @@ def state_preserved(device: torch.device) -> Iterator[None]:
 
 def pin_true_fp32(threads: int | None) -> None:
     """Call inside `state_preserved`, after the user's code that might set these itself."""
+    for name in _FAST_MATH_VARIABLES:
+        if os.environ.get(name, "").upper() not in ("", "STRICT"):
+            raise UsageError(
+                f"{name}={os.environ[name]} lets oneDNN compute FP32 in fewer bits, where no audit "
+                "can see it. Unset it, and ask halfproof for the precision instead."
+            )
     torch.set_grad_enabled(False)
     if threads is not None:
         torch.set_num_threads(threads)

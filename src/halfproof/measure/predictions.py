@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from halfproof.batch import Batch
-from halfproof.measure.audit import Audit
+from halfproof.measure.audit import Audit, Auditor
 from halfproof.measure.fingerprint import Fingerprint
 from halfproof.measure.runner import CandidateError, Runner
 from halfproof.measure.shards import WHOLE, Shard
@@ -63,6 +63,7 @@ def gather_evidence(
     batches: Iterable[Batch],
     fp32: Runner,
     candidate: Runner,
+    auditor: Auditor,
     observe: Callable[[Batch, Sequence[Outcome | None] | None], None] | None = None,
     shard: Shard = WHOLE,
 ) -> Evidence:
@@ -79,9 +80,10 @@ def gather_evidence(
         before = fp32.read(task, batch)
         outcomes: list[Outcome | None] = []
         try:
-            outcomes = compare(task, batch, before, candidate)
+            # First, since it stops a model that would reach the original.
             if number in _AUDITED_BATCHES:
-                candidate.audit(batch, evidence.audit)
+                evidence.audit.merge(auditor.audit(batch))
+            outcomes = compare(task, batch, before, candidate)
         except CandidateError as error:
             evidence.error = error
         if observe:

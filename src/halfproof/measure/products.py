@@ -19,6 +19,13 @@ def _matrix_product(first: int) -> Formula:
     return formula
 
 
+def _grouped(args: Sequence[Any], result: Tensor) -> Work:
+    """A 2-D operand is shared out between the groups, as tokens are between experts."""
+    left, right = args[:2]
+    rows = prod(left.shape[-2:]) if right.dim() == 2 else left.numel()
+    return right.dtype, rows * right.shape[-1]
+
+
 def _linear(args: Sequence[Any], result: Tensor) -> Work:
     return args[1].dtype, result.numel() * args[0].size(-1)
 
@@ -66,6 +73,7 @@ def _each(names: str, formula: Formula) -> dict[str, Formula]:
 FORMULAS: dict[str, Formula] = {
     **_each("aten::mm aten::bmm aten::mv aten::dot aten::vdot aten::matmul", _matrix_product(0)),
     **_each("aten::_int_mm aten::_scaled_mm", _matrix_product(0)),
+    **_each("aten::_grouped_mm aten::_scaled_grouped_mm", _grouped),
     **_each(
         "aten::addmm aten::addmm_ aten::addmv aten::addmv_ aten::addbmm aten::addbmm_ "
         "aten::baddbmm aten::baddbmm_ aten::_addmm_activation",

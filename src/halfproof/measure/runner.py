@@ -3,15 +3,15 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
 from halfproof.batch import Batch
-from halfproof.errors import UsageError
-from halfproof.measure.audit import Audit
+from halfproof.errors import TieError, UsageError
+from halfproof.measure.shared_state import Side
 from halfproof.tasks.base import Reading, Task
 
 NESTED_TENSOR_ADVICE = (
@@ -38,28 +38,32 @@ class Runner:
     model: nn.Module
     device: torch.device
     is_reference: bool = False  # native FP32, where an exception is the user's to mend
+    side: Side = field(default_factory=Side)
 
     def outputs(self, batch: Batch) -> Any:
         args, kwargs = batch.arguments(self.device)
-        with self.blamed():
+        with self.running():
             return self.model(*args, **kwargs)
 
     def read(self, task: Task, batch: Batch) -> Reading:
         outputs = self.outputs(batch)
         if self.is_reference:
             return task.read(outputs, batch)
-        with self.blamed():
+        with self._blamed():
             return task.read(outputs, batch)
 
-    def audit(self, batch: Batch, audit: Audit) -> Audit:
-        with audit.watching():
-            self.outputs(batch)
-        return audit
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Goes round every call of the model."""
+        with self.side.in_place(), self._blamed():
+            yield
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def _blamed(self) -> Iterator[None]:
         try:
             yield
+        except TieError:
+            raise
         except Exception as error:
             failure = CandidateError(self._raising_module(error), error, _advice(error))
             if self.is_reference:

@@ -42,7 +42,7 @@ class Stopwatch:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            with runner.blamed():
+            with runner.running():
                 stop = _start_timing(runner.device)
                 for args, kwargs in calls:
                     runner.model(*args, **kwargs)

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from halfproof.case import Case
 from halfproof.checks.bench import open_bench
 from halfproof.errors import UsageError
-from halfproof.measure.audit import Audit
 from halfproof.ops.shapes import Convolution, Gemm, Product
 from halfproof.variant import Variant
 
@@ -31,10 +30,10 @@ def capture_ops(case: Case) -> list[Product]:
     variant, capturing = Variant("fp32"), _Capturing()
     with open_bench(case, variant) as bench, sdpa_kernel(SDPBackend.MATH):
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]  # its LSTM is opaque
-        runner = bench.runner(variant)
+        auditor = bench.auditor(variant)
         for batch in islice(case.batches(), case.timed_batches):
             with capturing:
-                runner.audit(batch, Audit())  # the audit opens up composite operators
+                auditor.watch(batch)  # the audit opens up composite operators
     if not capturing.ops:
         raise UsageError(f"{case.name} runs no GEMM or convolution.")
     return [replace(op, label=case.name) for op in capturing.ops]

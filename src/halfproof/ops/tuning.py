@@ -17,6 +17,7 @@ from halfproof.ops.files.text import read_text
 from halfproof.ops.ways import WAYS, Multiply, on_threads
 from halfproof.report.document import hardware
 from halfproof.tensors import DTYPES
+from halfproof.text import printable
 
 VERSION = 1
 
@@ -61,8 +62,10 @@ def load_tuning(path: str | Path) -> dict[tuple[int, int], LayerTuning]:
         raise UsageError(f"{path} is not a file from `halfproof tune`: {error!r}.") from None
     if differences := [f"{k} {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]:
         warnings.warn(
-            f"halfproof: {path} is ignored, as it was tuned on another machine "
-            f"({'; '.join(differences)}). Run `halfproof tune` here.",
+            printable(
+                f"halfproof: {path} is ignored, as it was tuned on another machine "
+                f"({'; '.join(differences)}). Run `halfproof tune` here."
+            ),
             stacklevel=3,
         )
         return {}

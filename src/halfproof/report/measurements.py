@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from halfproof.judge.speed import bounds_of_median
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.document import KEY, Document, Row, device_kind, hardware, is_timed, key_of
-from halfproof.report.tables import name_of
+from halfproof.report.tables import ERROR, name_of
 
 Figure = dict[str, Any]  # a value, and the lower and upper ends of its interval if it has one
 Measurement = dict[str, Any]  # results.schema.json describes it
@@ -58,8 +58,13 @@ def figures_of(row: Row) -> dict[str, Figure]:
     return {
         name: {part: figure.get(part) for part in ("value", "lower", "upper")}
         for name, figure in (_timings(row) if is_timed(row) else row.get("metrics", {}).items())
-        if figure and figure["value"] is not None
+        if figure and figure["value"] is not None and not _is_error_over_size(name, figure)
     }
+
+
+def _is_error_over_size(name: str, figure: Figure) -> bool:
+    """Release 0.1.0 measured it so, and gave it a `drop`. It compares with nothing of today's."""
+    return name == ERROR and figure["drop"] is not None
 
 
 def is_threaded_operator(row: Row) -> bool:

@@ -119,11 +119,12 @@ def _drop(row: Row) -> Iterator[_Mark]:
     """The gated score that comes nearest its limit, as a share of that limit."""
     marks = []
     for name, score in row["metrics"].items():
-        if score["limit"] and score["drop"] is not None:
+        if score["limit"] and score["fp32"] is not None and score["value"] is not None:
             scale = (1 if score["higher_is_better"] else -1) / score["limit"]
             bounds = [score[end] and score[end] * scale for end in ("lower", "upper")]
             label = f"{name_of(row)}: {metric_name(name)}"
-            marks.append(_Mark(label, row["verdict"], score["drop"] * scale, bounds, 1))
+            drop = score["fp32"] - score["value"]
+            marks.append(_Mark(label, row["verdict"], drop * scale, bounds, 1))
     if marks:
         yield max(marks, key=lambda mark: max(mark.value, *(end or 0 for end in mark.bounds)))
 

@@ -8,8 +8,10 @@ from typing import Any
 from halfproof.judge.verdicts import Cause, Verdict, worst
 from halfproof.report.document import RED, Document, Row, key_of
 from halfproof.report.tables import (
+    ERROR,
     Table,
     counted,
+    error_in,
     formatted,
     grouped,
     main_score,
@@ -59,6 +61,9 @@ class Way:
         for row in self.rows:
             if row["kind"] == "accuracy" and row["metrics"]:
                 name, score = main_score(row)
+                if name == ERROR:
+                    worst = f"the worst of {row['examples']:,}"
+                    return f"{metric_name(name)} {error_in(score, '.4f')}, {worst}"
                 before, after = (
                     formatted(score[side], ".4f") or "NaN" for side in ("fp32", "value")
                 )

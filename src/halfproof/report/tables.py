@@ -10,7 +10,8 @@ from halfproof.choices import MODES
 from halfproof.judge.verdicts import Verdict
 from halfproof.report.document import RED, Row, key_of
 
-_METRIC_NAMES = {"f1": "F1 score", "relative_error": "Relative error"}
+ERROR = "relative_error"
+_METRIC_NAMES = {"f1": "F1 score", ERROR: "Relative error"}
 _MOST_CLASSES, _MOST_MODULES = 200, 30
 
 
@@ -71,8 +72,11 @@ def evidence(row: Row) -> Iterator[Table]:
             title = f"The worst of the {row['changed']:,} examples that changed"
             yield without_empty_columns(Table(title, ["Example", "Text", "Change"], lines))
     if audit := row["audit"]:
-        total = sum(audit["multiply_adds"].values()) or 1
-        lines = [[name, f"{n:,}", f"{n / total:.1%}"] for name, n in audit["multiply_adds"].items()]
+        work = audit["multiply_adds"] | {
+            f"at most, in {k}": n for k, n in audit["uncounted"].items()
+        }
+        total = sum(work.values()) or 1
+        lines = [[name, f"{n:,}", f"{n / total:.1%}"] for name, n in work.items()]
         yield Table("Audit: the precision that really ran", ["", "Multiply-adds", "Share"], lines)
     if row["kind"] == "accuracy" and (classes := row["classes"]):
         names = sorted(classes, key=lambda name: -(classes[name]["metrics"]["f1"]["drop"] or 0))
@@ -127,7 +131,11 @@ def _accuracy(title: str, rows: Sequence[Row]) -> Table:
         [
             metric_name(name),
             path_of(row),
-            *(formatted(score[key], ".5f") for key in ("fp32", "value", "drop")),
+            *(
+                ["", error_in(score, ".5f"), ""]
+                if name == ERROR
+                else [formatted(score[key], ".5f") for key in ("fp32", "value", "drop")]
+            ),
             interval(score, ".5f"),
             formatted(score["limit"], ".3g"),
             verdict_of(row) if position == 0 else "",
@@ -136,7 +144,8 @@ def _accuracy(title: str, rows: Sequence[Row]) -> Table:
         for position, (name, score) in enumerate(row["metrics"].items())
     ]
     headers = ["", "Path", "FP32", _candidate(rows[0]), "diff", "Interval", "Limit", "Verdict"]
-    return Table(f"{title}: accuracy on {rows[0]['examples']:,} examples", headers, lines)
+    table = Table(f"{title}: accuracy on {rows[0]['examples']:,} examples", headers, lines)
+    return without_empty_columns(table) if ERROR in rows[0]["metrics"] else table
 
 
 def _classes(title: str, classes: Sequence[tuple[Row, str]]) -> Table:
@@ -217,6 +226,10 @@ def main_score(row: Row) -> tuple[str, dict[str, Any]]:
     """The one score to show where there is room for one."""
     name = next(name for name in ("accuracy", "f1", *row["metrics"]) if name in row["metrics"])
     return name, row["metrics"][name]
+
+
+def error_in(score: dict[str, Any], form: str) -> str:
+    return formatted(score["value"], form) or "inf"  # which JSON stores as null
 
 
 def capped(lines: Sequence[str], most: int) -> list[str]:

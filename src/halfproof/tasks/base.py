@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +31,10 @@ class Task(ABC):
 
     @abstractmethod
     def new_tally(self) -> Tally: ...
+
+    def fitted_to(self, tally: Tally) -> Self:
+        """The task that judges a few examples as they were judged among all of that data."""
+        return self
 
     def mismatch(self, fp32: Reading, low: Reading) -> str | None:
         """Why the two cannot be paired, if they cannot."""

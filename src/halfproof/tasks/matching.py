@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from halfproof.batch import Batch
@@ -38,7 +39,7 @@ class Matching(Task):
         """Each example's predicted labels."""
 
     def read(self, outputs: Any, batch: Batch) -> Reading:
-        return [logits(outputs).float().cpu()]
+        return [logits(outputs).to("cpu", torch.float32, copy=True)]
 
     def pair(self, fp32: Reading, low: Reading, batch: Batch) -> list[MatchPair | None]:
         columns = (

@@ -35,8 +35,7 @@ class Outputs(Task):
         require_positive("max_error", max_error)
         self.max_error = max_error
 
-    def scaled_like(self, tally: ErrorTally) -> Self:
-        """Judges a few examples as they were judged among all of that data."""
+    def fitted_to(self, tally: Any) -> Self:
         task = copy(self)
         task._scales = tally.scales()
         return task
@@ -77,7 +76,11 @@ class Outputs(Task):
                     table[:, 1] = table[:, 3]  # a batch's mean loss hardly varies, so use its size
                 note = "is not finite"
             else:
-                table, profiles, note = _differences(before, after), None, "differs from FP32's, which it must match exactly"
+                table, profiles, note = (
+                    _differences(before, after),
+                    None,
+                    "differs from FP32's, which it must match exactly",
+                )
             scale = (self._scales or {}).get(name) or Scale.of(table)
             harms = np.maximum(harms, scale.relative(table))
             rows = np.broadcast_to(table, (batch.size, table.shape[1])).tolist()
