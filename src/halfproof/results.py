@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from halfproof.judge.accuracy import ClassScore, Score
 from halfproof.judge.speed import Speedup
 from halfproof.judge.verdicts import DIAGNOSABLE, Cause, Verdict
-from halfproof.text import printable
+from halfproof.text import printable_lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Result:
                 is_command = self.reproduce.startswith("halfproof ")
                 how_to = "add --diagnose to that command" if is_command else "call hp.diagnose"
                 lines.append(f"Find the cause:  {how_to}")
-        return "\n".join(map(printable, lines))
+        return printable_lines("\n".join(lines))
 
     def _details(self) -> list[str]:
         return []

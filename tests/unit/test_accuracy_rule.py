@@ -18,6 +18,14 @@ def classified(triples):
     return tally
 
 
+def two_classes(examples, flips=0, wrong=0):
+    """The first `flips` are lost in low precision, and the last `wrong` FP32 never had."""
+    return classified(
+        (i % 2, (i + (i >= examples - wrong)) % 2, (i + (i >= examples - wrong or i < flips)) % 2)
+        for i in range(examples)
+    )
+
+
 @pytest.mark.parametrize(
     ("examples", "flips", "lower", "upper", "verdict"),
     [
@@ -29,20 +37,20 @@ def classified(triples):
     ],
 )
 def test_worked_values(examples, flips, lower, upper, verdict):
-    finding = judge_accuracy(classified([(0, 0, int(i < flips)) for i in range(examples)]), 0.01)
+    finding = judge_accuracy(two_classes(examples, flips), 0.01)
     score = finding.metrics["accuracy"]
     assert (score.lower, score.upper) == pytest.approx((lower, upper), abs=5e-6)
     assert finding.ruling.verdict == verdict
 
 
 def test_the_estimate_of_examples_needed_is_enough():
-    reason = judge_accuracy(classified([(0, 0, 0)] * 100), 0.01).ruling.reason
+    reason = judge_accuracy(two_classes(100), 0.01).ruling.reason
     assert "About 330 examples would settle it; there are 100." in reason
-    assert judge_accuracy(classified([(0, 0, 0)] * 330), 0.01).ruling.verdict == "pass"
+    assert judge_accuracy(two_classes(330), 0.01).ruling.verdict == "pass"
 
 
 def test_a_model_that_is_never_right_is_inconclusive():
-    assert judge_accuracy(classified([(0, 1, 1)] * 5000), 0.01).ruling.cause == "too-few-examples"
+    assert judge_accuracy(two_classes(5000, wrong=5000), 0.01).ruling.cause == "at-chance"
 
 
 def test_scores_are_scikit_learns_on_the_examples_themselves():
@@ -74,19 +82,69 @@ def test_one_broken_class_fails_while_thin_evidence_on_a_class_decides_nothing()
     assert broken.metrics["accuracy"].upper < 0.01
     assert broken.ruling.reason.startswith("the recall of class 1 fell from 1.0000 to 0.6000")
     assert broken.classes["1"].shown
-    assert judge_accuracy(classified([*common, (1, 1, 0), (1, 1, 0)]), 0.01).ruling.cause is None
+    assert (
+        judge_accuracy(classified([*common, *[(1, 1, 1)] * 7, (1, 1, 0)]), 0.01).ruling.cause
+        is None
+    )
+
+
+def with_ordinary_flips(random, classes, each, rate):
+    """Some classes are harder than others, and flip several times as often."""
+    gold = np.repeat(np.arange(classes), each)
+    flips = random.random(len(gold)) < random.exponential(rate, classes)[gold]
+    return list(zip(gold, gold, (gold + flips) % classes, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("classes", "each", "lost", "verdict"),
+    [
+        (10, 500, 2, "fail"),
+        (10, 500, 8, "fail"),
+        (1000, 14, 4, "fail"),
+        (1000, 14, 3, "inconclusive"),
+    ],
+)
+def test_a_small_class_that_is_wiped_out_does_not_pass(classes, each, lost, verdict):
+    rest = with_ordinary_flips(np.random.default_rng(0), classes, each, 0.002)
+    finding = judge_accuracy(classified(rest + [("rare", "rare", 0)] * lost), 0.01)
+    assert (finding.ruling.verdict, finding.classes["rare"].shown) == (verdict, True)
+    assert finding.ruling.reason.startswith("the recall of class rare fell from 1.0000 to 0.0000")
+
+
+@pytest.mark.parametrize(("classes", "each"), [(300, 14), (1000, 4), (2000, 2), (4000, 1)])
+def test_hundreds_of_small_classes_with_ordinary_flips_pass(classes, each):
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        tally = classified(with_ordinary_flips(random, classes, each, 0.004))
+        assert judge_accuracy(tally, 0.01).ruling.verdict == "pass"
+
+
+@pytest.mark.parametrize("shares", [[0.5, 0.5], [0.99, 0.01], [0.1] * 10, [0.7, 0.2, 0.1]])
+def test_guessing_is_at_chance_and_a_good_model_on_the_same_data_is_not(shares):
+    random = np.random.default_rng(0)
+    gold, guesses = random.choice(len(shares), (2, 3000), p=shares)
+    good = np.where(random.random(3000) < 0.7, gold, guesses)
+    for fp32, cause in ((guesses, "at-chance"), (0 * gold, "at-chance"), (good, None)):
+        tally = classified(zip(gold, fp32, fp32, strict=True))
+        assert judge_accuracy(tally, 0.01).ruling.cause == cause
+
+
+def test_gold_labels_of_one_class_prove_no_pass_but_can_prove_a_failure():
+    ruling = judge_accuracy(classified([(3, 3, 3)] * 1000), 0.01).ruling
+    assert (ruling.cause, ruling.reason[:21]) == ("at-chance", "every gold label is 3")
+    assert judge_accuracy(classified([(3, 3, 3), (3, 3, 0)] * 500), 0.01).ruling.cause == "accuracy"
 
 
 def test_a_relative_limit_is_a_share_of_fp32():
-    tally = classified([(0, 0, 1)] * 150 + [(0, 0, 0)] * 9850 + [(0, 1, 1)] * 10_000)
+    tally = two_classes(100_000, flips=850, wrong=25_000)
     assert judge_accuracy(tally, 0.01).ruling.verdict == "pass"
     relative = judge_accuracy(tally, Relative(0.01))
-    assert (relative.ruling.verdict, relative.metrics["accuracy"].limit) == ("fail", 0.005)
+    assert (relative.ruling.verdict, relative.metrics["accuracy"].limit) == ("fail", 0.0075)
 
 
 @pytest.mark.parametrize(("reference", "verdict"), [(0.905, "pass"), (0.5, "pass"), (0.92, "fail")])
 def test_fp32_must_reach_the_reference(reference, verdict):
-    tally = classified([(0, 0, 0)] * 900 + [(0, 1, 1)] * 100)
+    tally = two_classes(1000, wrong=100)
     assert judge_accuracy(tally, 0.01, {"accuracy": reference}).ruling.verdict == verdict
 
 

@@ -217,11 +217,9 @@ def test_a_failure_lists_examples_and_how_to_reproduce_it():
     assert eval(result.reproduce) == result
 
 
-def test_a_model_no_better_than_chance_gets_a_warning():
-    with pytest.warns(UserWarning, match="no better than chance"):
-        result = hp.check_accuracy(case_of(Reader(torch.ones_like)), "bf16")
-    assert "no better than chance" in result.to_dict()["warnings"][0]
-    assert hp.check_accuracy(case_of(), "bf16").warnings == ()
+def test_a_model_no_better_than_chance_is_inconclusive():
+    result = hp.check_accuracy(case_of(Reader(torch.ones_like)), "bf16")
+    assert (result.verdict, result.cause) == ("inconclusive", "at-chance")
 
 
 def test_an_iterator_works_once_and_is_never_judged_on_its_remains():

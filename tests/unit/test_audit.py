@@ -1,19 +1,17 @@
+import queue
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from watching import audited
 
 import halfproof as hp
-from halfproof.measure.audit import Audit
 
 ones = torch.ones
-
-
-def audited(function, *args):
-    audit = Audit()
-    with torch.no_grad(), audit.watching():
-        function(*args)
-    return audit
 
 
 @pytest.mark.parametrize(
@@ -64,17 +62,165 @@ def test_counting_nothing_is_never_a_pass():
     assert (result.cause, result.low_precision_share) == ("not-low-precision", 0)
 
 
-@torch.library.custom_op("halfproof_tests::opaque", mutates_args=())
-def opaque(x: torch.Tensor) -> torch.Tensor:
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="needs torch 2.10")
+@pytest.mark.parametrize(
+    ("left", "right", "ends"),
+    [
+        ((24, 8), (3, 8, 16), [8, 16, 24]),
+        ((3, 8, 8), (3, 8, 16), None),
+        ((3, 8, 8), (8, 48), [16, 32, 48]),
+        ((8, 24), (24, 16), [8, 16, 24]),
+    ],
+)
+def test_a_grouped_matmul_counts_as_its_groups(left, right, ends):
+    offsets = ends and torch.tensor(ends, dtype=torch.int32)
+    audit = audited(lambda: F.grouped_mm(ones(left), ones(right), offs=offsets))
+    assert audit.multiply_adds == {"fp32": 3 * 8 * 8 * 16}
+
+
+WIDE = torch.randn(16, 8192, generator=torch.Generator().manual_seed(0)) / 100
+
+
+def in_numpy(x):
+    return torch.from_numpy(x.float().numpy() @ WIDE.numpy() @ WIDE.numpy().T)
+
+
+@torch.library.custom_op("halfproof_tests::cheap", mutates_args=())
+def cheap(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-def test_an_operator_that_it_cannot_see_into_is_listed():
-    class Custom(nn.Linear):
-        def forward(self, x):
-            return opaque(super().forward(x))
+@torch.library.custom_op("halfproof_tests::in_torch", mutates_args=())
+def in_torch(x: torch.Tensor, lowered: bool) -> torch.Tensor:
+    with torch.autocast("cpu", enabled=lowered and torch.is_autocast_enabled("cpu")):
+        return (x.float() @ WIDE @ WIDE.T).float()
 
-    case = hp.Case("custom", Custom(4, 4), [(ones(3, 4), None)], hp.Outputs())
-    with pytest.warns(UserWarning, match="cannot count the work in halfproof_tests::opaque"):
-        result = hp.check_accuracy(case, "bf16")
-    assert result.audit["unknown_operators"] == ["halfproof_tests::opaque"]
+
+@torch.library.custom_op("halfproof_tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return in_numpy(x).to(x.dtype)
+
+
+@torch.library.custom_op("halfproof_tests::slow", mutates_args=())
+def slow(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.01)
+    return x + 1
+
+
+class Then(nn.Linear):
+    def __init__(self, step):
+        super().__init__(16, 16)
+        self.step = step
+
+    def forward(self, x):
+        return self.step(super().forward(x))
+
+
+def judged(model, check=hp.check_accuracy, **keywords):
+    case = hp.Case("audited", model, [(torch.randn(1000, 16), None)], hp.Outputs())
+    return check(case, "bf16", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (cheap, None),
+        (slow, None),  # its operands are BF16
+        (lambda x: time.sleep(0.01) or x, None),
+        (lambda x: in_torch(x, True), None),
+        (lambda x: in_torch(x, False), "not-low-precision"),
+        (lambda x: slow(x.float()), "uncounted-work"),
+        (opaque, "uncounted-work"),  # its operands are BF16, but it widens them
+        (in_numpy, "uncounted-work"),
+        (lambda x: x.float().numpy() @ WIDE.numpy(), "uncounted-work"),
+        (lambda x: torch.fft.rfft(x.float(), 4096).abs()[:, ::99], "uncounted-work"),
+    ],
+)
+def test_work_that_has_no_formula_is_counted_inside_or_weighed(step, cause):
+    result = judged(Then(step))
+    assert result.cause == cause
+    assert (result.low_precision_share >= 0.5) == (cause is None)
+
+
+def test_uncounted_work_is_named_and_stops_a_speed_verdict_too():
+    result = judged(Then(lambda x: slow(x.float())), hp.check_speed)
+    assert (result.verdict, "halfproof_tests::slow" in result.reason) == ("inconclusive", True)
+    assert result.audit["unknown_operators"] == list(result.audit["uncounted"])
+
+
+def test_a_failure_outranks_uncounted_work():
+    assert judged(Then(lambda x: in_numpy(x + 300) - in_numpy(ones(16) * 300))).cause == "accuracy"
+
+
+def test_a_little_uncounted_work_beside_much_that_is_counted_passes():
+    spectrum = Then(lambda x: torch.fft.rfft(x.float(), 30).abs())
+    assert judged(nn.Sequential(spectrum, nn.Linear(16, 512), nn.Linear(512, 512)))
+
+
+def in_a_new_thread(work):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work()))
+    thread.start(), thread.join()
+    return results[0]
+
+
+@pytest.fixture(params=["new thread", "pool", "standing worker"])
+def elsewhere(request):
+    if request.param == "new thread":
+        yield in_a_new_thread
+        return
+    with ThreadPoolExecutor(1) as pool:
+        if request.param == "pool":
+            yield lambda work: pool.submit(work).result()
+            return
+        jobs, results = queue.Queue(), queue.Queue()
+        pool.submit(lambda: [results.put(work()) for work in iter(jobs.get, None)])
+        yield lambda work: jobs.put(work) or results.get()
+        jobs.put(None)
+
+
+class Tower(nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.head, self.run = nn.Linear(16, 16), run
+        self.tower = nn.Sequential(nn.Linear(16, 512), nn.Linear(512, 16)).requires_grad_(False)
+
+    def forward(self, x):
+        return self.head(self.run(lambda: self.tower(x)))
+
+
+@pytest.mark.parametrize(("mode", "cause"), [("autocast", "not-low-precision"), ("cast", None)])
+def test_modules_on_other_threads_are_counted(elsewhere, mode, cause):
+    result = judged(Tower(elsewhere), mode=mode)
+    assert result.cause == cause
+    assert sum(result.audit["multiply_adds"].values()) == 1000 * 16 * (16 + 2 * 512)
+
+
+def test_bare_products_on_other_threads_do_not_pass(elsewhere):
+    result = judged(Then(lambda x: elsewhere(lambda: x.float() @ WIDE @ WIDE.T)))
+    assert result.cause in ("not-low-precision", "uncounted-work")
+    assert elsewhere(torch._C._len_torch_dispatch_stack) == 0
+
+
+@pytest.mark.parametrize("check", [hp.check_accuracy, hp.check_speed, hp.diagnose])
+def test_the_audited_copy_is_never_scored_or_timed(check):
+    seen = {}
+
+    class Watched(nn.Linear):
+        def forward(self, x):
+            seen.setdefault(self, set()).add(torch._C._len_torch_dispatch_stack())
+            return super().forward(x)
+
+    judged(Watched(16, 16), check, **{"budget": 0.01} if check is hp.check_speed else {})
+    assert sorted(map(sorted, seen.values()))[-3:] == [[0], [1], [1]]
+
+
+@pytest.mark.parametrize("prefix", ["ONEDNN", "DNNL"])
+def test_onednns_fast_math_is_refused(monkeypatch, prefix):
+    name = f"{prefix}_DEFAULT_FPMATH_MODE"
+    monkeypatch.setenv(name, "strict")
+    assert judged(nn.Linear(16, 16))
+    monkeypatch.setenv(name, "bf16")
+    for check in (hp.check_accuracy, hp.check_speed, hp.diagnose):
+        with pytest.raises(hp.UsageError, match=name):
+            judged(nn.Linear(16, 16), check)

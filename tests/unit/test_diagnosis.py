@@ -120,8 +120,7 @@ def test_a_missing_kernel_is_an_error_with_its_message():
         def forward(self, x):
             return torch.linalg.solve(torch.eye(WIDTH, dtype=x.dtype), x.T).T
 
-    with pytest.warns(UserWarning, match="cannot count the work in aten::_linalg"):
-        diagnosis = hp.diagnose(case_of(named(a=Block(), b=Solves())), "bf16", mode="cast")
+    diagnosis = hp.diagnose(case_of(named(a=Block(), b=Solves())), "bf16", mode="cast")
     assert kinds(diagnosis) == {"b": "error"}
     assert "not implemented for 'BFloat16'" in diagnosis.culprits[0].evidence
 

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from watching import audited
 
 import halfproof as hp
 from halfproof.kernels.gru import FusedGRU
-from halfproof.measure.audit import Audit
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=120)
 
@@ -48,7 +48,7 @@ def problems(draw):
 
 def assert_fused_matches_stock(problem, precision, tolerance):
     gru, x, hx, threads = problem
-    fast, audit, before = hp.optimize(gru, precision), Audit(), torch.get_num_threads()
+    fast, before = hp.optimize(gru, precision), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         found = fast(x, hx)
@@ -57,9 +57,7 @@ def assert_fused_matches_stock(problem, precision, tolerance):
     with torch.no_grad():
         expected = gru(x, hx)
     torch.testing.assert_close(found, expected, rtol=0, atol=tolerance, check_dtype=False)
-    with audit.watching():
-        fast(x, hx)
-    assert audit.share(precision) == 1
+    assert audited(fast, x, hx).share(precision) == 1
 
 
 def test_the_fp32_kernel_builds_and_passes_its_self_check():

@@ -87,7 +87,7 @@ def write(tmp_path):
 
 def fp32_scores(case):
     result = hp.check_accuracy(case, "bf16")
-    assert result.cause in (None, "too-few-examples")
+    assert result.cause in (None, "too-few-examples", "at-chance")
     return {name: score.fp32 for name, score in result.metrics.items()}, result
 
 
@@ -138,7 +138,6 @@ def test_batches_have_little_padding_and_the_timed_ones_stand_for_all(tagger, wr
     assert [case.example_text(at).count("ada") for at in range(1000)] == stream
 
 
-@pytest.mark.filterwarnings("ignore:.*no better than chance")
 def test_a_long_text_is_classified_by_all_of_its_windows(tmp_path, write):
     model = bert("ForSequenceClassification", ["NEGATIVE", "POSITIVE"])
     data = write(f"text,label\n{'a ' * 10 + 'jazz ' * 5},1\nada lee,0\nada,0\n", "data.csv")
@@ -155,7 +154,6 @@ def test_a_long_text_is_classified_by_all_of_its_windows(tmp_path, write):
     assert hp.check_accuracy(case, "fp32").examples == 3
 
 
-@pytest.mark.filterwarnings("ignore:.*no better than chance")
 @pytest.mark.parametrize("marks", [False, True])
 def test_a_language_model_predicts_each_token_once(tmp_path, write, marks):
     torch.manual_seed(0)

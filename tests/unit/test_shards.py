@@ -75,7 +75,6 @@ def uneven(shape, targets):
     return [(torch.randn(size, *shape), targets(size)) for size in (40, 7, 33, 1, 25, 60, 9)]
 
 
-@pytest.mark.filterwarnings("ignore:.*no better than chance")
 @pytest.mark.parametrize("ranks", [2, 3, 9])
 @pytest.mark.parametrize(
     ("task", "shape", "targets"),

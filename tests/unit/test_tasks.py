@@ -1,32 +1,13 @@
-import json
 import math
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from scripted import judged
 
 import halfproof as hp
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no better than chance")
 TAGS = ["O", "B-PER", "I-PER"]
-
-
-class Scripted(nn.Linear):
-    """Returns `fp32` or `low`, by the precision that it is run in."""
-
-    def __init__(self, fp32, low):
-        super().__init__(1, 1)
-        self.outputs = fp32, low
-
-    def forward(self, x, labels=None):
-        return self.outputs[super().forward(torch.ones(1, 1)).dtype != torch.float32]
-
-
-def judged(task, fp32, low, targets=None, inputs=None, reference=None, **keywords):
-    inputs = torch.zeros(2 if targets is None else len(targets)) if inputs is None else inputs
-    case = hp.Case("scripted", Scripted(fp32, low), [(inputs, targets)], task, reference)
-    return hp.check_accuracy(case, "bf16", **keywords)
 
 
 @pytest.mark.parametrize("as_output", [lambda ids: ids, lambda ids: F.one_hot(ids, 3).float()])
@@ -50,50 +31,45 @@ def test_a_decoders_minus_one_is_nonfinite_but_not_on_padding():
 
 
 def test_an_infinity_that_fp32_lacks_is_nonfinite_though_the_argmax_is_right():
-    fp32, targets = torch.tensor([[9.0, 0, -math.inf]] * 400), torch.zeros(400, dtype=torch.long)
+    fp32, targets = torch.tensor([[9.0, 0, -math.inf], [0, 9, 0]] * 200), torch.arange(400) % 2
     low = fp32.clone()
     assert judged(hp.Classification(), fp32, low, targets).verdict == "pass"
-    low[7, 0] = math.inf
+    low[7, 1] = math.inf
     result = judged(hp.Classification(), fp32, low, targets)
     assert (result.cause, result.changed_examples[0].index) == ("nonfinite", 7)
 
 
-def test_an_output_of_another_shape_in_low_precision_is_an_error():
-    assert judged(hp.Outputs(), torch.ones(2, 3), torch.ones(2, 1)).cause == "error"
+def test_a_mask_that_fp16_turns_into_an_infinity_is_still_a_mask():
+    targets = torch.arange(400) % 2
+    fp32 = F.pad(F.one_hot(targets).float(), (0, 1), value=-1e9)
+    assert judged(hp.Classification(), fp32, fp32.half(), targets).verdict == "pass"
+    fp32[:, 2] = -71_234 - torch.arange(400)
+    assert judged(hp.Classification(), fp32, fp32.half(), targets).cause == "nonfinite"
 
 
-@pytest.mark.parametrize(("error", "verdict"), [(0.019, "pass"), (0.021, "fail")])
-def test_outputs_judges_the_worst_example_of_the_worst_tensor(error, verdict):
-    large, small = torch.full((2, 1000), 1e3), torch.tensor([[3.0, 4.0, -math.inf]] * 2)
-    low = small + torch.tensor([[0, 0, 0], [0, 5 * error, 0]])
-    result = judged(hp.Outputs(), (large, small), (large, low), max_drop=0.9)
-    assert result.verdict == verdict
-    assert result.metrics["relative_error"].value == pytest.approx(error, rel=1e-4)
+def test_scores_of_another_shape_in_low_precision_are_an_error():
+    scores, targets = torch.ones(2, 3), torch.arange(2)
+    assert judged(hp.Classification(), scores, scores[:, :2], targets).cause == "error"
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        lambda y: y.transpose(0, 1),
-        lambda y: y.flatten(0, 1),
-        lambda y: F.pad(y, (0, 1), value=-1e4),
-        lambda y: F.pad(y, (0, 1), value=torch.finfo(torch.bfloat16).min),
-    ],
-)
-def test_outputs_finds_one_bad_example_in_any_layout_and_beside_a_mask(layout):
-    fp32, low = torch.ones(256, 3, 5), torch.ones(256, 3, 5)
-    low[77] = 1.25
-    result = judged(hp.Outputs(), layout(fp32), layout(low).bfloat16(), inputs=fp32)
-    assert result.metrics["relative_error"].value == pytest.approx(0.25)
-    assert [example.index for example in result.changed_examples] == [77]
+class MultiLabel(hp.Matching):
+    def gold(self, targets):
+        return [{at: str(at) for at, on in enumerate(row) if on} for row in targets.tolist()]
+
+    def predicted(self, scores, targets):
+        return self.gold(scores > 0)
 
 
-def test_an_infinite_error_is_null_in_strict_json():
-    row = judged(hp.Outputs(), torch.zeros(2, 3), torch.ones(2, 3)).to_dict()
-    assert (
-        json.loads(json.dumps(row, allow_nan=False))["metrics"]["relative_error"]["value"] is None
-    )
-    assert row["cause"] == "accuracy"
+def test_a_task_of_the_users_own_has_a_chance_level():
+    targets, noise = torch.rand(3000, 6) < 0.3, torch.randn(3000, 6)
+    assert judged(MultiLabel(), noise, noise, targets).cause == "at-chance"
+    assert judged(MultiLabel(), noise + targets, noise + targets, targets).verdict == "pass"
+
+
+def test_a_tagger_of_one_type_is_not_at_chance_unless_it_guesses():
+    gold, guesses = (torch.rand(2, 2000, 12) < 0.2).long()
+    assert judged(hp.Tagging(TAGS), gold, gold, gold).verdict == "pass"
+    assert judged(hp.Tagging(TAGS), guesses, guesses, gold).cause == "at-chance"
 
 
 @pytest.fixture
@@ -150,4 +126,4 @@ def test_a_language_model_needs_examples_finite_logits_and_its_reference(text):
     assert judged(task, logits, broken, ids, ids).cause == "nonfinite"
     assert judged(task, logits, logits, ids, ids, {"perplexity": 2}).cause == "accuracy"
     assert judged(task, logits, logits, ids, ids, {"perplexity": 4}).cause is None
-    assert "chance" in judged(task, 0 * logits, 0 * logits, ids, ids).warnings[0]
+    assert judged(task, 0 * logits, 0 * logits, ids, ids).cause == "at-chance"

@@ -11,7 +11,7 @@ from collections import defaultdict
 from concurrent.futures import Executor
 from copy import deepcopy
 from functools import lru_cache, partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ from halfproof.backends.references import (
 from halfproof.errors import UsageError
 
 # They cannot be copied, and hold nothing that the model computes with.
-_SHAREABLE = (type(threading.Lock()), type(threading.RLock()), Executor, io.IOBase)
+_LOCKS = type(threading.Lock()), type(threading.RLock())
+_SHAREABLE = (*_LOCKS, Executor, io.IOBase, ModuleType, torch.library.CustomOpDef)
 OWN_INSTANCE = (
     "Make it a method that reaches the model through self, or give hp.Case a function that builds "
     "a new model on each call."

@@ -15,6 +15,8 @@ from halfproof.tasks.errors import ErrorTally
 from halfproof.tasks.tallies import LossTally, MatchTally, Tally
 
 MIN_LOSS_EXAMPLES = 10
+# On fewer examples a good model can look like a guess, and it is the data that is lacking.
+_ENOUGH_TO_BEAT_CHANCE = 100
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,7 @@ def _judge_matches(tally: MatchTally, limit: Limit) -> Finding:
     elif tally.no_better_than_chance():
         name = tally.gated[0]
         rulings.append(_at_chance(f"FP32's {name} of {fp32[name]:.4f} is no better than chance"))
-    return Finding(_most_serious(rulings + broken), metrics, classes)
+    return Finding(_most_serious(rulings + broken, tally.examples), metrics, classes)
 
 
 def _judge_classes(tally: MatchTally, limit: float) -> tuple[dict[str, ClassScore], list[Ruling]]:
@@ -126,12 +128,9 @@ def _judge_losses(tally: LossTally, share: float) -> Finding:
     before, after = _exp(fp32.sum() / tokens.sum()), _exp(low.sum() / tokens.sum())
     score = Score(before, after, before - after, limit=share * before, higher_is_better=False)
     evidence = f"perplexity went from {before:.4f} to {after:.4f}."
-    guessing = [_at_chance(f"FP32's perplexity of {before:.4f} is no better than chance")]
-    guessing *= tally.no_better_than_chance()
     if len(tokens) < MIN_LOSS_EXAMPLES:
         reason = f"{evidence} An interval needs {MIN_LOSS_EXAMPLES} examples, not {len(tokens)}."
-        ruling = Ruling(Cause.TOO_FEW_EXAMPLES, reason)
-        return Finding(_most_serious([ruling, *guessing]), {"perplexity": score})
+        return Finding(Ruling(Cause.TOO_FEW_EXAMPLES, reason), {"perplexity": score})
 
     with np.errstate(invalid="ignore"):  # non-finite losses have a cause of their own
         interval = mean_interval(low - fp32, tokens)
@@ -139,8 +138,10 @@ def _judge_losses(tally: LossTally, share: float) -> Finding:
     score = replace(score, lower=-most * before, upper=-least * before)
     span = f"{rise:z.2%} ({least:z.2%} to {most:z.2%})"
     evidence += f"\nThe rise is {span}; the limit is {share:.2%}."
-    ruling = _against(interval, math.log1p(share), evidence)
-    return Finding(_most_serious([ruling, *guessing]), {"perplexity": score})
+    rulings = [_against(interval, math.log1p(share), evidence)]
+    if tally.no_better_than_chance():
+        rulings.append(_at_chance(f"FP32's perplexity of {before:.4f} is no better than chance"))
+    return Finding(_most_serious(rulings, len(tokens)), {"perplexity": score})
 
 
 def _judge_errors(tally: ErrorTally) -> Finding:
@@ -202,8 +203,13 @@ def _at_chance(evidence: str) -> Ruling:
     )
 
 
-def _most_serious(rulings: list[Ruling]) -> Ruling:
-    order = (Cause.ACCURACY, Cause.AT_CHANCE, Cause.TOO_FEW_EXAMPLES, None)
+def _most_serious(rulings: list[Ruling], examples: int) -> Ruling:
+    doubts = [Cause.AT_CHANCE, Cause.TOO_FEW_EXAMPLES]
+    order = (
+        Cause.ACCURACY,
+        *(doubts if examples >= _ENOUGH_TO_BEAT_CHANCE else doubts[::-1]),
+        None,
+    )
     return min(rulings, key=lambda ruling: order.index(ruling.cause))
 
 

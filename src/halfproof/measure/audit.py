@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfproof.backends.copies import parts_of
 from halfproof.backends.forwards import inside_kept_module
-from halfproof.backends.references import is_a, reachable
+from halfproof.backends.references import Found, is_a, reachable
 from halfproof.batch import Batch
 from halfproof.measure.isolation import every_module_called
 from halfproof.measure.products import FORMULAS, may_hide_products
@@ -54,8 +54,7 @@ class Auditor:
 
     def __init__(self, runner: Runner, provenance: Provenance) -> None:
         self.runner = runner
-        own = [part for _, part in parts_of(runner.model).values() if is_a(part, Tensor)]
-        self.trail = Trail(provenance, own)
+        self.trail = Trail(provenance, _of_kind(parts_of(runner.model), Tensor))
 
     def audit(self, batch: Batch) -> Audit:
         audit, seconds = self.watch(batch)
@@ -72,7 +71,7 @@ class Auditor:
         """What one pass did, and the seconds that went on work which cannot be counted."""
         runner = self.runner
         args, kwargs = batch.arguments(runner.device)
-        self.trail.own(list(tensors_in((args, kwargs))))
+        self.trail.own(_of_kind(reachable((args, kwargs), ""), Tensor))
         counting = _Counting(self.trail, runner.device)
         # Compiled code is opaque, but its products have the dtypes of the eager code's.
         with (
@@ -84,9 +83,9 @@ class Auditor:
             counting.unseen = UnseenTime()
             outputs = runner.model(*args, **kwargs)
             with counting.unseen.paused():
-                parts = [part for _, part in reachable(outputs, "").values()]
-        counting.arrived(self.trail.finish([part for part in parts if is_a(part, Tensor)]))
-        if any(is_a(part, np.ndarray) for part in parts):
+                parts = reachable(outputs, "")
+        counting.arrived(self.trail.finish(_of_kind(parts, Tensor)))
+        if _of_kind(parts, np.ndarray):
             counting.unseen.suspect()
         return counting.audit, counting.unseen.seconds()
 
@@ -154,6 +153,10 @@ class _Counting(TorchDispatchMode):
                 result = func(*args, **kwargs)
                 synchronize(self._device)
         return result
+
+
+def _of_kind(found: Found, kind: type) -> list[Any]:
+    return [part for _, part in found.values() if is_a(part, kind)]
 
 
 def _is_16_bit(tensor: Tensor) -> bool:

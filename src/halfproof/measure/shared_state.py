@@ -55,9 +55,12 @@ class Place:
 
     def write(self, entries: Entries) -> None:
         for key, value in entries.items():
-            owner, name = (self.cells[key], "cell_contents") if self.cells else (self.holder, key)
-            if is_a(owner, dict):
-                owner.pop(key, None) if value is ABSENT else owner.update({key: value})
+            owner: Any = self.cells.get(key, self.holder)
+            name = "cell_contents" if self.cells else key
+            if is_a(owner, dict) and value is ABSENT:
+                owner.pop(key, None)
+            elif is_a(owner, dict):
+                owner[key] = value
             elif value is ABSENT:
                 with suppress(AttributeError):
                     delattr(owner, name)

@@ -9,8 +9,8 @@ from time import perf_counter
 import torch
 
 OUTSIDE = "code outside PyTorch's operators, or on another thread"
-# The Python between two operators, or round a custom one, takes about half of this.
-_OVERHEAD = 100e-6
+# Python takes 20 to 100 us between two operators, and now and then more.
+_OVERHEAD, _JITTER = 100e-6, 200e-6
 _SIDE = 256
 
 
@@ -55,7 +55,8 @@ class UnseenTime:
         self._suspects.add(self._place)
 
     def seconds(self) -> dict[str, float]:
-        return {name: self._seconds[name] for name in self._suspects if self._seconds[name]}
+        spent = {name: self._seconds[name] - _JITTER for name in self._suspects}
+        return {name: seconds for name, seconds in spent.items() if seconds > 0}
 
     def _step(self, change: int) -> None:
         with self._lock:

@@ -14,7 +14,8 @@ Floats = NDArray[np.float64]
 # Values that differ by less than this share of their size differ only by FP32's own rounding.
 _CONSTANT = 1e-6
 # A pattern that all examples share counts for at most this many times what differs between them.
-_MOST_PATTERN = 10
+# One under 1 is left alone: an untrained network's outputs are little but its biases.
+_MOST_PATTERN, _LEAST_PATTERN = 10, 1.0
 _EXAMPLES_TO_SEE_A_PATTERN = 20
 
 
@@ -120,7 +121,7 @@ class ErrorTally:
                 return self._notes.get(at, f"{names[at]} is not zero, as it always is in FP32")
             return f"relative error of {errors[at]:.3g}{where}"
 
-        worst = np.lexsort((self.positions, -errors))[:most].tolist()
+        worst = np.lexsort((np.array(self.positions), -errors))[:most].tolist()
         over = int((errors > self.max_error).sum())
         return over, [(float(errors[at]), self.positions[at], described(at)) for at in worst]
 
@@ -138,7 +139,8 @@ class ErrorTally:
             return 1.0
         means, powers = sums[seen] / counts[seen], squares[seen] / counts[seen]
         own, pattern = np.sqrt(max((powers - means**2).mean(), 0)), means.std()
-        if own <= _CONSTANT * np.sqrt(powers.mean()) or pattern <= _MOST_PATTERN * own:
+        is_constant = own <= _CONSTANT * np.sqrt(powers.mean())
+        if is_constant or pattern <= max(_MOST_PATTERN * own, _LEAST_PATTERN):
             return 1.0
         return float(_MOST_PATTERN * own / pattern)
 

@@ -97,7 +97,7 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]] | None:
     if isinstance(value, Mapping):
         return [(f"[{key!r}]", part) for key, part in value.items()]
     if isinstance(value, Distribution | Transform):
-        held = Tensor | Distribution | Transform | list
+        held = Tensor, Distribution, Transform, list
         own = {key: part for key, part in vars(value).items() if isinstance(part, held)}
         return [(f".{key}", part) for key, part in own.items() if key not in ("_param", "_inv")]
     if is_dataclass(value) and not isinstance(value, type):

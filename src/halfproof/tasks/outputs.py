@@ -91,8 +91,8 @@ class Outputs(Task):
                 if not math.isfinite(deviations[name].error):
                     notes[name] = note
         return [
-            ErrorPair(*part, harm, harm > self.max_error)
-            for part, harm in zip(parts, harms.tolist(), strict=True)
+            ErrorPair(deviations, profile, notes, harm, harm > self.max_error)
+            for (deviations, profile, notes), harm in zip(parts, harms.tolist(), strict=True)
         ]
 
     def new_tally(self) -> ErrorTally:

@@ -62,7 +62,7 @@ class MatchTally:
         self.counts: Counter[tuple[Counts, Counts]] = Counter()
         self.class_counts: dict[str, Counter[tuple[Counts, Counts]]] = defaultdict(Counter)
         self._confusions: tuple[Confusion, Confusion] = Counter(), Counter()
-        self._places = self._examples = 0
+        self._places = self.examples = 0
         self._places_seen: dict[str, set[Any]] = defaultdict(set)  # where the task does not say
 
     def add(self, pair: MatchPair) -> None:
@@ -80,7 +80,7 @@ class MatchTally:
             self.class_counts[label][
                 (fp32.count(label), 0, total), (low.count(label), 0, total)
             ] += 1
-        self._examples += 1
+        self.examples += 1
         self._places += pair.places or 0
         if pair.places is None:
             for place, label in (*gold.items(), *pair.fp32.items()):
@@ -94,7 +94,7 @@ class MatchTally:
         for ours, theirs in zip(self._confusions, other._confusions, strict=True):
             ours.update(theirs)
         self._places += other._places
-        self._examples += other._examples
+        self.examples += other.examples
         for label, places in other._places_seen.items():
             self._places_seen[label] |= places
 
@@ -147,7 +147,7 @@ class MatchTally:
         return skill <= max(0.02 * most, min(3 * math.sqrt(max(variance, 0)), 0.5 * most)) + 1e-9
 
     def _places_for(self, label: str) -> int:
-        return self._places or self._examples * len(self._places_seen[label])
+        return self._places or self.examples * len(self._places_seen[label])
 
     def _overall(self, confusion: Confusion) -> Scores:
         labels = _labels(confusion)
