@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._library.custom_ops import CustomOpDef
 
 from halfproof.backends.references import (
     UNCOPIED,
@@ -33,7 +34,7 @@ from halfproof.errors import UsageError
 
 # They cannot be copied, and hold nothing that the model computes with.
 _LOCKS = type(threading.Lock()), type(threading.RLock())
-_SHAREABLE = (*_LOCKS, Executor, io.IOBase, ModuleType, torch.library.CustomOpDef)
+_SHAREABLE = (*_LOCKS, Executor, io.IOBase, ModuleType, CustomOpDef)
 OWN_INSTANCE = (
     "Make it a method that reaches the model through self, or give hp.Case a function that builds "
     "a new model on each call."
