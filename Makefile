@@ -20,11 +20,13 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest --benchmark-disable -n 2 --dist worksteal
 
 test-ipex: .venv-ipex/installed
 	.venv-ipex/bin/pytest --benchmark-disable --halfproof-backend=native,onednn,ipex \
-		tests/accuracy tests/perf $(addprefix tests/unit/test_,ipex.py gru.py crf.py fusion.py)
+		tests/accuracy tests/perf tests/unit/candidates/test_ipex.py \
+		$(addprefix tests/unit/engine/test_,gru.py crf.py fusion.py)
 
 # OpenVINO goes in without its one other dependency, which sends usage data.
 bench: .venv/installed

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from halfproof.choices import PRECISIONS
+from halfproof.hardware.precision import DEFAULT_PRECISIONS
 
 if TYPE_CHECKING:
     import halfproof as hp
@@ -46,7 +46,7 @@ def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool 
     if collection_path.match("test_nightly_*.py") and not config.getoption("nightly"):
         return True
     # No unit test has a precision's mark, and importing them all takes ten seconds.
-    if collection_path.match("tests/unit") and config.getoption("markexpr") in PRECISIONS:
+    if collection_path.match("tests/unit") and config.getoption("markexpr") in DEFAULT_PRECISIONS:
         return True
     return None
 

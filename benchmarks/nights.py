@@ -16,11 +16,11 @@ from functools import reduce
 from itertools import combinations
 from pathlib import Path
 
-from halfproof.report.baseline import NIGHTS, Baseline
-from halfproof.report.compare import compared
-from halfproof.report.document import FILE_NAME, Document, Row, load
-from halfproof.report.measurements import figures_of
-from halfproof.settings import find_settings
+from halfproof.check.settings import find_settings
+from halfproof.record.baseline import NIGHTS, Baseline
+from halfproof.record.compare import compared
+from halfproof.record.document import FILE_NAME, Document, Row, load
+from halfproof.record.measurements import figures_of
 
 ROOT = Path(__file__).parents[1]
 BANDS = find_settings(ROOT).bands

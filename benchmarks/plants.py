@@ -1,15 +1,18 @@
 """A pytest plugin that plants a regression in the suite, for nights.py to catch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from time import perf_counter
 
 import pytest
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import halfproof as hp
-from halfproof.judge.speed import Pair
-from halfproof.measure.timing import Stopwatch, interleave
+from halfproof.check.race import Call, Pass, race
+from halfproof.stats.speed import Timings
 
 EXTRA_TIME = 0.2
 ONE_TAG_IN = 400
@@ -22,26 +25,28 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(autouse=True)
 def plant(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     if request.config.getoption("plant") == "slowdown":
-        monkeypatch.setattr("halfproof.checks.speed.interleave", with_a_slower_candidate)
+        monkeypatch.setattr("halfproof.check.speed.race", with_a_slower_candidate)
         yield
     else:
         with register_module_forward_hook(spoil_tags):
             yield
 
 
-def with_a_slower_candidate(fp32: Stopwatch, candidate: Stopwatch, budget: float) -> Iterator[Pair]:
-    starts: list[float] = []
-
-    def dawdle(*_: object) -> None:
-        now = perf_counter()
-        until = now + (now - starts.pop()) * EXTRA_TIME
+def with_a_slower_candidate(
+    fp32: Pass, candidate: Pass, device: torch.device, budget: float
+) -> Iterator[Timings]:
+    def dawdling(call: Call) -> None:
+        start = perf_counter()
+        call()
+        until = start + (perf_counter() - start) * (1 + EXTRA_TIME)
         while perf_counter() < until:
             pass
 
-    model = candidate._runner.model
-    model.register_forward_pre_hook(lambda *_: starts.append(perf_counter()))
-    model.register_forward_hook(dawdle)
-    return interleave(fp32, candidate, budget)
+    def slowed(step: Callable[[], Call]) -> Call:
+        return partial(dawdling, step())
+
+    steps = [partial(slowed, step) for step in candidate.steps]
+    return race(fp32, replace(candidate, steps=steps), device, budget)
 
 
 def spoil_tags(module: nn.Module, _: object, output: Tensor) -> None:

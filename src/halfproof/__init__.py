@@ -4,65 +4,69 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from halfproof.backends.onednn import optimize as optimize
-    from halfproof.backends.plan import Plan as Plan
-    from halfproof.case import Case as Case
-    from halfproof.checks.accuracy import check_accuracy as check_accuracy
-    from halfproof.checks.speed import check_speed as check_speed
-    from halfproof.crf import CRF as CRF
+    from halfproof.candidates.candidate import Candidate as Candidate
+    from halfproof.check.gate import check_accuracy as check_accuracy
+    from halfproof.check.gate import check_speed as check_speed
     from halfproof.diagnosis.diagnose import diagnose as diagnose
     from halfproof.diagnosis.findings import Diagnosis as Diagnosis
+    from halfproof.engine.crf import CRF as CRF
+    from halfproof.engine.gelu import gelu as gelu
+    from halfproof.engine.optimize import optimize as optimize
     from halfproof.errors import UsageError as UsageError
+    from halfproof.hardware.precision import Precision as Precision
     from halfproof.hub.case import hub_case as hub_case
-    from halfproof.judge.limits import Relative as Relative
-    from halfproof.kernels.gelu import gelu as gelu
-    from halfproof.ops.activation import Activation as Activation
-    from halfproof.ops.activation import Finding as Finding
-    from halfproof.ops.capture import capture_ops as capture_ops
-    from halfproof.ops.check import check_op as check_op
-    from halfproof.ops.files.read import read_ops as read_ops
-    from halfproof.ops.result import OpResult as OpResult
-    from halfproof.ops.stock_activations import ACTIVATIONS as ACTIVATIONS
-    from halfproof.results import AccuracyResult as AccuracyResult
-    from halfproof.results import SpeedResult as SpeedResult
+    from halfproof.lowering.plan import Plan as Plan
+    from halfproof.operators.activation import Activation as Activation
+    from halfproof.operators.activation import Finding as Finding
+    from halfproof.operators.capture import capture_ops as capture_ops
+    from halfproof.operators.check import check_op as check_op
+    from halfproof.operators.files.read import read_ops as read_ops
+    from halfproof.operators.stock_activations import ACTIVATIONS as ACTIVATIONS
+    from halfproof.plugin.matrix import parametrize as parametrize
+    from halfproof.plugin.trial import Trial as Trial
+    from halfproof.record.limits import Relative as Relative
+    from halfproof.record.rows import AccuracyResult as AccuracyResult
+    from halfproof.record.rows import OpResult as OpResult
+    from halfproof.record.rows import SpeedResult as SpeedResult
+    from halfproof.tasks.case import Case as Case
     from halfproof.tasks.classification import Classification as Classification
     from halfproof.tasks.language_model import LanguageModel as LanguageModel
     from halfproof.tasks.matching import Matching as Matching
     from halfproof.tasks.outputs import Outputs as Outputs
     from halfproof.tasks.tagging import Tagging as Tagging
-    from halfproof.testing.matrix import parametrize as parametrize
-    from halfproof.testing.trial import Trial as Trial
 
 # Names load on first use: every pytest run imports this package, and torch takes seconds.
 _HOMES = {
-    "ACTIVATIONS": "ops.stock_activations",
-    "AccuracyResult": "results",
-    "Activation": "ops.activation",
-    "CRF": "crf",
-    "Case": "case",
+    "ACTIVATIONS": "operators.stock_activations",
+    "AccuracyResult": "record.rows",
+    "Activation": "operators.activation",
+    "Candidate": "candidates.candidate",
+    "Precision": "hardware.precision",
+    "CRF": "engine.crf",
+    "Case": "tasks.case",
     "Classification": "tasks.classification",
     "Diagnosis": "diagnosis.findings",
-    "Finding": "ops.activation",
+    "Finding": "operators.activation",
     "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
-    "OpResult": "ops.result",
+    "OpResult": "record.rows",
     "Outputs": "tasks.outputs",
-    "Plan": "backends.plan",
-    "Relative": "judge.limits",
-    "SpeedResult": "results",
+    "Plan": "lowering.plan",
+    "Relative": "record.limits",
+    "SpeedResult": "record.rows",
     "Tagging": "tasks.tagging",
-    "Trial": "testing.trial",
+    "Trial": "plugin.trial",
     "UsageError": "errors",
-    "capture_ops": "ops.capture",
-    "check_accuracy": "checks.accuracy",
-    "check_op": "ops.check",
-    "check_speed": "checks.speed",
+    "capture_ops": "operators.capture",
+    "check_accuracy": "check.gate",
+    "check_op": "operators.check",
+    "check_speed": "check.gate",
     "diagnose": "diagnosis.diagnose",
-    "gelu": "kernels.gelu",
+    "gelu": "engine.gelu",
     "hub_case": "hub.case",
-    "optimize": "backends.onednn",
-    "parametrize": "testing.matrix",
-    "read_ops": "ops.files.read",
+    "optimize": "engine.optimize",
+    "parametrize": "plugin.matrix",
+    "read_ops": "operators.files.read",
 }
 
 

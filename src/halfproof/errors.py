@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 import traceback
+from collections.abc import Collection
 from types import FrameType
 
 from halfproof.text import printable_lines
@@ -17,8 +18,13 @@ class UsageError(ValueError):
         return printable_lines(super().__str__())
 
 
-class TieError(UsageError):
-    """The sides of a check cannot be kept apart."""
+class SetupError(UsageError):
+    """Found in a candidate's call, but no fault of its precision: a tie, or the wrong inputs."""
+
+
+def require_one_of(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in tuple(choices):
+        raise UsageError(f"Unknown {what} {value!r}. Choose from {', '.join(choices)}.")
 
 
 def describe_exit(request: BaseException) -> str:

@@ -16,7 +16,7 @@ for name in (
     "yaml",
     "sklearn.metrics",
     "torch._dynamo",
-    "halfproof.testing.trial",
+    "halfproof.plugin.trial",
     "halfproof.report.plots",
     "halfproof.report.files",
     "matplotlib.backends.backend_svg",
@@ -44,7 +44,7 @@ def inner_runs_stand_alone(monkeypatch):
 @pytest.fixture
 def gate(pytester, monkeypatch):
     """Runs `pytest -m bf16` on tests written with the names in gates.PREAMBLE."""
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("support")), prepend=os.pathsep)
 
     def run(source, *arguments, own_process=False):
         pytester.makepyfile(test_gate=PREAMBLE + source)

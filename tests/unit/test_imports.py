@@ -19,4 +19,4 @@ for name in names:
 def test_any_module_can_be_the_first_one_imported():
     run = subprocess.run([sys.executable, "-c", EACH_FIRST], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "halfproof.backends.fusion" in run.stdout.split()
+    assert "halfproof.engine.fusion" in run.stdout.split()

@@ -127,7 +127,7 @@ def _sentences(source: Source, rows: list[Row], header: list[str], width: int) -
                 continue  # "#" and hashtags are tokens only on a line with every column
             raise source.error(
                 line,
-                f"expected {width} columns, but found {len(cells)}. Mend the line, or give "
+                f"expected {width} columns, but found {len(cells)}. Fix the line, or give "
                 "--delimiter or --format.",
             )
         if changed := {at: cells[at] for at in numbers if cells[at] not in ("", numbers[at])}:

@@ -42,7 +42,7 @@ def read_labelled_texts(source: Source) -> list[Text]:
         if not text.text or not text.label:
             missing = "label" if text.text else "text"
             raise source.error(
-                text.line, f"the {missing} is missing. Mend the row, or check --{missing}-column."
+                text.line, f"the {missing} is missing. Fix the row, or check --{missing}-column."
             )
     # pandas and spreadsheets turn a column of whole numbers into 1.0.
     return [replace(text, label=re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.label)) for text in texts]
@@ -97,7 +97,7 @@ def _at_least_one(source: Source, examples: list[T]) -> list[T]:
 def _spelling(source: Source, lines: dict[str, int], role: Role) -> dict[str, str]:
     """Checks the file's tags, and gives the name by which each is scored."""
     if "" in lines:
-        raise source.error(lines[""], f"a tag is missing. Mend it, or check {role.option}.")
+        raise source.error(lines[""], f"a tag is missing. Fix it, or check {role.option}.")
     names = position_first([_named(source, tag, line) for tag, line in lines.items()])
     spaced = [line for tag, line in lines.items() if " " in tag or "\x02" in tag]
     if has_positions(names):
@@ -105,7 +105,7 @@ def _spelling(source: Source, lines: dict[str, int], role: Role) -> dict[str, st
             try:
                 split_tag(name)
             except UsageError as error:
-                raise source.error(line, f"{error} Mend it, or check {role.option}.") from None
+                raise source.error(line, f"{error} Fix it, or check {role.option}.") from None
     elif 2 * len(spaced) > len(names) and source.format not in ("conll", "conllu", "jsonl"):
         raise source.error(
             spaced[0],

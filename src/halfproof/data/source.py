@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from halfproof.choices import require_one_of
 from halfproof.data.ids import TagNames, names_by_id
-from halfproof.errors import UsageError
+from halfproof.errors import UsageError, require_one_of
 
 FORMATS = ("conll", "conllu", "lines", "jsonl", "csv", "tsv", "text")
 MAX_FILE_BYTES = 128 * 2**20

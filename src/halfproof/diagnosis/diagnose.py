@@ -3,27 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from halfproof.backends.plan import Plan
-from halfproof.case import Case
-from halfproof.checks.bench import open_bench, reason_to_skip_case, result_fields
-from halfproof.checks.speed import DEFAULT_BUDGET, run_speed
-from halfproof.choices import require_one_of
+from halfproof.candidates.variant import Variant
+from halfproof.check.session import open_session, reason_to_skip_case, result_fields
+from halfproof.check.speed import DEFAULT_BUDGET, run_speed
+from halfproof.diagnosis.experiments import NOTHING, Experiments
 from halfproof.diagnosis.findings import Diagnosis
-from halfproof.diagnosis.laboratory import NOTHING, Laboratory
 from halfproof.diagnosis.probes import Probe, Sample
 from halfproof.diagnosis.search import Choice, OutOfBudget, Search
 from halfproof.diagnosis.tree import ROOT
-from halfproof.judge.accuracy import below_reference
-from halfproof.judge.limits import Limit, as_share, require_fraction, require_positive
-from halfproof.judge.verdicts import DIAGNOSABLE, Cause, Verdict
+from halfproof.errors import UsageError, require_one_of
+from halfproof.lowering.plan import PLANNED_PRECISIONS, Plan
 from halfproof.progress import progress_bar
-from halfproof.results import AccuracyResult
+from halfproof.record.limits import Limit, as_share, require_fraction, require_positive
+from halfproof.record.rows import AccuracyResult
+from halfproof.record.verdicts import DIAGNOSABLE, Cause, Verdict
+from halfproof.tasks.case import Case
+from halfproof.tasks.judging import below_reference
 from halfproof.tasks.outputs import Outputs
-from halfproof.variant import Variant
 
 DEFAULT_EXPERIMENTS = 200
-_PRECISIONS, _BACKENDS = ("bf16", "fp16"), ("native", "onednn")
-# Mending one fault can uncover another, so a plan that fails on all the data starts a new round.
+# Fixing one fault can uncover another, so a plan that fails on all the data starts a new round.
 _MOST_ROUNDS = 6
 # Trying a plan without one of its modules takes a whole check.
 _MOST_TRIMMED = 8
@@ -50,37 +49,40 @@ def diagnose(
     variant = Variant.of(precision, mode, backend, device, plan=plan)
     diagnosis = run_diagnosis(case, variant, max_drop, max_experiments, progress)
     if speed and diagnosis.plan:
-        planned = replace(variant, plan=diagnosis.plan)
+        planned = variant.with_plan(diagnosis.plan)
         return replace(diagnosis, speed=run_speed(case, planned, 1.0, DEFAULT_BUDGET))
     return diagnosis
 
 
-def can_diagnose(variant: Variant) -> bool:
-    return variant.precision in _PRECISIONS and variant.backend in _BACKENDS
-
-
 def run_diagnosis(
-    case: Case, variant: Variant, max_drop: Limit, max_experiments: int, progress: bool
+    case: Case,
+    variant: Variant,
+    max_drop: Limit,
+    max_experiments: int = DEFAULT_EXPERIMENTS,
+    progress: bool = False,
 ) -> Diagnosis:
-    require_one_of("precision to diagnose", variant.precision, _PRECISIONS)
-    require_one_of("backend to diagnose", variant.backend, _BACKENDS)
+    require_one_of("precision to diagnose", variant.precision, PLANNED_PRECISIONS)
+    if not variant.can_be_diagnosed:
+        raise UsageError(
+            f"{variant.candidate.name} cannot be diagnosed. Use the native or onednn backend."
+        )
     require_fraction("max_drop", as_share(max_drop))
     require_positive("max_experiments", max_experiments)
     if skipped := reason_to_skip_case(case, variant):
         result = AccuracyResult(**result_fields(case, variant, skipped))
         return Diagnosis(result=result, summary=f"Nothing ran: {skipped.reason}")
 
-    with open_bench(case, variant) as bench:
-        laboratory = Laboratory(case, bench, max_drop, progress)
-        result, samples = laboratory.check(NOTHING)
+    with open_session(case, variant) as session:
+        experiments = Experiments(case, session, max_drop, progress)
+        result, samples = experiments.check(NOTHING)
         if result.verdict != Verdict.FAIL:
-            modules = laboratory.profile([laboratory.first_batch]).modules.values()
+            modules = experiments.profile([experiments.first_batch]).modules.values()
             summary = "No module needs FP32." if result else "No fault shows, nor is one ruled out."
-            plan = laboratory.plan(NOTHING)
+            plan = experiments.plan(NOTHING)
             return Diagnosis(result=result, summary=summary, plan=plan, modules=tuple(modules))
-        if laboratory.needs_other_remedy or _beyond_any_plan(case, result, max_drop):
+        if experiments.needs_other_remedy or _beyond_any_plan(case, result, max_drop):
             return Diagnosis(result=result, summary=f"No plan helps: {result.reason}")
-        return _Inquiry(laboratory, max_experiments, progress).run(result, samples)
+        return _Rounds(experiments, max_experiments, progress).run(result, samples)
 
 
 def _beyond_any_plan(case: Case, result: AccuracyResult, max_drop: Limit) -> bool:
@@ -89,21 +91,21 @@ def _beyond_any_plan(case: Case, result: AccuracyResult, max_drop: Limit) -> boo
 
 
 @dataclass
-class _Inquiry:
-    laboratory: Laboratory
+class _Rounds:
+    experiments: Experiments
     budget: int
     progress: bool
-    experiments: int = 0
+    tried: int = 0
 
     def run(self, result: AccuracyResult, samples: list[Sample]) -> Diagnosis:
-        laboratory, latest = self.laboratory, result
+        experiments, latest = self.experiments, result
         probes: list[Probe] = []
         found = Diagnosis(result=result, summary="No plan was found: the fault does not repeat.")
         while samples and len(probes) < _MOST_ROUNDS:
-            probes.insert(0, Probe(laboratory.task, samples, self._tolerance(latest)))
+            probes.insert(0, Probe(experiments.task, samples, self._tolerance(latest)))
             batches = [sample.batch for probe in probes for sample in probe.samples]
-            profile = laboratory.profile(batches)
-            tree = laboratory.tree(profile)
+            profile = experiments.profile(batches)
+            tree = experiments.tree(profile)
             search = Search(tree, lambda choice: self._experiment(choice, probes))
             with progress_bar("Experiments", self.progress) as self._bar:
                 search.run()
@@ -113,16 +115,16 @@ class _Inquiry:
                 if not found.plan:
                     found = Diagnosis(result=result, summary=self._no_plan(search), modules=modules)
                 break
-            latest, samples = laboratory.check(choice)
+            latest, samples = experiments.check(choice)
             if latest:
                 choice, latest = self._trimmed(choice, latest)
             if latest.verdict != Verdict.FAIL:
                 found = Diagnosis(
                     result=result,
                     summary=self._summary(latest, search),
-                    plan=laboratory.plan(choice),
+                    plan=experiments.plan(choice),
                     confirmation=latest,
-                    culprits=tuple(laboratory.culprits(choice, tree, batches)),
+                    culprits=tuple(experiments.culprits(choice, tree, batches)),
                     modules=modules,
                 )
                 if latest or _overshoot(latest) <= 0.5:  # all that it lacks is more examples
@@ -131,27 +133,27 @@ class _Inquiry:
                 found = Diagnosis(result=result, summary=_failed(latest), modules=modules)
             if latest.cause not in (*DIAGNOSABLE, Cause.TOO_FEW_EXAMPLES):
                 break
-        return replace(found, experiments=self.experiments)
+        return replace(found, experiments=self.tried)
 
     def _trimmed(self, choice: Choice, passed: AccuracyResult) -> tuple[Choice, AccuracyResult]:
         """A module may be kept only for a few examples that the gate itself can spare."""
         for name in sorted(choice.keep_fp32) if len(choice.keep_fp32) <= _MOST_TRIMMED else ():
             if len(choice.keep_fp32) > 1 and (
-                result := self.laboratory.judge(choice.without(name))
+                result := self.experiments.judge(choice.without(name))
             ):
                 choice, passed = choice.without(name), result
         return choice, passed
 
     def _experiment(self, choice: Choice, probes: Sequence[Probe]) -> bool:
-        if self.experiments >= self.budget:
+        if self.tried >= self.budget:
             raise OutOfBudget
-        self.experiments += 1
+        self.tried += 1
         self._bar.update()
-        return self.laboratory.mends(choice, probes)
+        return self.experiments.fixes(choice, probes)
 
     def _tolerance(self, result: AccuracyResult) -> float:
         """The share of the damage that may remain: enough to land at about half the limit."""
-        if isinstance(self.laboratory.case.task, Outputs):
+        if isinstance(self.experiments.case.task, Outputs):
             return 0.0  # any one example fails it
         if result.cause in (Cause.ERROR, Cause.NONFINITE):
             return 0.15

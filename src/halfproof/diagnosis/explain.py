@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfproof.backends.lowering import own_floats
-from halfproof.batch import Batch
+from halfproof.check.runner import CandidateError, Runner
 from halfproof.diagnosis.profile import largest
 from halfproof.diagnosis.trace import Trace
-from halfproof.measure.isolation import every_module_called
-from halfproof.measure.runner import CandidateError, Runner
-from halfproof.tensors import DTYPES, tensors_in
+from halfproof.hardware.machine import DTYPES
+from halfproof.hardware.switches import every_module_called
+from halfproof.lowering.modes import own_floats
+from halfproof.tasks.batch import Batch
+from halfproof.tensors import tensors_in
 
 # A step of this share of the values' spread leaves about three bits of signal.
 _CANCELLING = 0.25

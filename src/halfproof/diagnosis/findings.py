@@ -5,10 +5,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from halfproof.backends.plan import Plan
 from halfproof.diagnosis.explain import Culprit
 from halfproof.diagnosis.profile import ModuleProfile
-from halfproof.results import AccuracyResult, SpeedResult, strict_json
+from halfproof.lowering.plan import Plan
+from halfproof.record.rows import AccuracyResult, SpeedResult, strict_json
 from halfproof.text import printable, printable_lines
 
 _PRINTED_MODULES = 12

@@ -4,13 +4,13 @@ import heapq
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from halfproof.batch import Batch
+from halfproof.check.predictions import Compared, compare
+from halfproof.check.runner import CandidateError, Runner
 from halfproof.errors import UsageError
-from halfproof.measure.predictions import Outcome, compare
-from halfproof.measure.runner import CandidateError, Runner
-from halfproof.tasks.base import Reading, Task
+from halfproof.tasks.accumulators import MatchPair
+from halfproof.tasks.base import Predictions, Task
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.errors import ErrorPair
-from halfproof.tasks.tallies import MatchPair
 
 _MOST_BATCHES = 3
 _MOST_EXAMPLES = 32
@@ -18,25 +18,25 @@ _FEWEST_EXAMPLES = 4
 _SHARE_OF_DATA = 1 / 20
 
 
-def damage(outcome: Outcome | None) -> float:
+def damage(example: Compared | None) -> float:
     """From 0, for an example that is no worse than in FP32, to 1."""
-    if outcome is None:
+    if example is None:
         return 0.0
-    if isinstance(outcome.pair, ErrorPair):
-        return float(outcome.changed)
-    return min(max(outcome.harm, 0.0), 1.0)
+    if isinstance(example.pair, ErrorPair):
+        return float(example.changed)
+    return min(max(example.harm, 0.0), 1.0)
 
 
 @dataclass(frozen=True)
 class Sample:
     batch: Batch
-    fp32: Reading
+    fp32: Predictions
     damage: float  # without the modules being searched for
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Mended when nothing raises, nothing is non-finite, and little of the damage is left.
+    """Fixed when nothing raises, nothing is non-finite, and little of the damage is left.
 
     Some is allowed, because a few examples flip on any rounding at all.
     """
@@ -45,15 +45,15 @@ class Probe:
     samples: Sequence[Sample]
     tolerance: float
 
-    def is_mended(self, candidate: Runner) -> bool:
+    def is_fixed(self, candidate: Runner) -> bool:
         allowed = self.tolerance * sum(sample.damage for sample in self.samples)
         for sample in self.samples:
             try:
-                outcomes = compare(self.task, sample.batch, sample.fp32, candidate)
+                examples = compare(self.task, sample.batch, sample.fp32, candidate)
             except CandidateError:
                 return False
-            allowed -= sum(map(damage, outcomes))
-            if allowed < 0 or any(outcome and outcome.nonfinite for outcome in outcomes):
+            allowed -= sum(map(damage, examples))
+            if allowed < 0 or any(example and example.nonfinite for example in examples):
                 return False
         return True
 
@@ -76,20 +76,20 @@ class BrokenBatches:
         self._worst: list[_Broken] = []
         self._examples = 0
 
-    def __call__(self, batch: Batch, outcomes: Sequence[Outcome | None] | None) -> None:
+    def __call__(self, batch: Batch, examples: Sequence[Compared | None] | None) -> None:
         self._examples += batch.size
-        if outcomes is None:
+        if examples is None:
             self._worst = [_Broken((batch.size, batch.size), batch, range(batch.size))]
             return
-        outcomes = [each if each and self._concerns(each) else None for each in outcomes]
-        harms = {row: each.harm for row, each in enumerate(outcomes) if each and damage(each)}
+        examples = [each if each and self._concerns(each) else None for each in examples]
+        harms = {row: each.harm for row, each in enumerate(examples) if each and damage(each)}
         if harms:
-            severity = sum(each.nonfinite for each in outcomes if each), sum(map(damage, outcomes))
+            severity = sum(each.nonfinite for each in examples if each), sum(map(damage, examples))
             broken = _Broken(severity, batch, sorted(harms, key=lambda row: -harms[row]))
             self._worst = heapq.nlargest(_MOST_BATCHES, [*self._worst, broken])
 
-    def _concerns(self, outcome: Outcome) -> bool:
-        pair = outcome.pair
+    def _concerns(self, example: Compared) -> bool:
+        pair = example.pair
         if not self._classes or not isinstance(pair, MatchPair):
             return True
         lost = (pair.gold.items() & pair.fp32.items()) - pair.low.items()

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfproof.batch import Batch
-from halfproof.measure.isolation import every_module_called
-from halfproof.measure.runner import Runner
+from halfproof.check.runner import Runner
+from halfproof.hardware.switches import every_module_called
+from halfproof.tasks.batch import Batch
 from halfproof.tensors import cast_floats, tensors_in
 
 FP16_MAX = 65504.0

@@ -16,7 +16,7 @@ class OutOfBudget(Exception):
     pass
 
 
-class Outputs(IntEnum):
+class Fp32Outputs(IntEnum):
     """Which kept modules pass FP32 on. Each is tried only when the one before is not enough."""
 
     NONE = 0
@@ -34,13 +34,13 @@ class Choice:
 
 
 class Search:
-    """`mends` runs one experiment, or raises OutOfBudget."""
+    """`fixes` runs one experiment, or raises OutOfBudget."""
 
-    def __init__(self, tree: ModuleTree, mends: Callable[[Choice], bool]) -> None:
-        self._tree, self._experiment = tree, mends
+    def __init__(self, tree: ModuleTree, fixes: Callable[[Choice], bool]) -> None:
+        self._tree, self._experiment = tree, fixes
         self._tried: dict[Choice, bool] = {}
-        self._outputs = Outputs.NONE
-        self.best = Choice(frozenset([ROOT]), frozenset([ROOT]))  # always known to mend
+        self._outputs = Fp32Outputs.NONE
+        self.best = Choice(frozenset([ROOT]), frozenset([ROOT]))  # always known to fix
         self.finished = False
 
     def run(self) -> None:
@@ -58,25 +58,31 @@ class Search:
             return ()
         for outputs in self._policies_for(parent):
 
-            def mends(names: Sequence[str], outputs: Outputs = outputs) -> bool:
-                return self._mends(self._choice(others.union(names), outputs))
+            def fixes(names: Sequence[str], outputs: Fp32Outputs = outputs) -> bool:
+                return self._fixes(self._choice(others.union(names), outputs))
 
-            if needed := fewest(children, mends):
+            if needed := fewest(children, fixes):
                 self.best, self._outputs = self._choice(others.union(needed), outputs), outputs
                 return needed
         return ()
 
-    def _policies_for(self, parent: str) -> list[Outputs]:
+    def _policies_for(self, parent: str) -> list[Fp32Outputs]:
         share = 1 if parent == ROOT else self._tree.share_of_weights(parent)
         is_long = share == 1 or len(self._tree.children[parent]) >= _LONG_PARENT
-        last = Outputs.NONE if share <= 0.5 else Outputs.CHAINS if is_long else Outputs.TAILS
-        return [each for each in Outputs if self._outputs <= each <= max(last, self._outputs)]
+        last = (
+            Fp32Outputs.NONE
+            if share <= 0.5
+            else Fp32Outputs.CHAINS
+            if is_long
+            else Fp32Outputs.TAILS
+        )
+        return [each for each in Fp32Outputs if self._outputs <= each <= max(last, self._outputs)]
 
     def _choice(self, names: frozenset[str], outputs: Outputs) -> Choice:
         def passes_fp32_on(name: str) -> bool:
-            if outputs >= Outputs.TAILS and self._tree.is_tail(name):
+            if outputs >= Fp32Outputs.TAILS and self._tree.is_tail(name):
                 return True
-            return outputs == Outputs.CHAINS and bool(self._tree.feeds(name, names))
+            return outputs == Fp32Outputs.CHAINS and bool(self._tree.feeds(name, names))
 
         return Choice(names, frozenset(filter(passes_fp32_on, names)))
 
@@ -84,33 +90,33 @@ class Search:
         """Splitting one module can make another needless."""
         for name in sorted(self.best.keep_fp32):
             without = self.best.without(name)
-            if without.keep_fp32 and self._mends(without):
+            if without.keep_fp32 and self._fixes(without):
                 self.best = without
         for name in sorted(self.best.fp32_output - {ROOT}):
             cast_back = Choice(self.best.keep_fp32, self.best.fp32_output - {name})
-            if self._mends(cast_back):
+            if self._fixes(cast_back):
                 self.best = cast_back
 
-    def _mends(self, choice: Choice) -> bool:
+    def _fixes(self, choice: Choice) -> bool:
         if choice not in self._tried:
             self._tried[choice] = self._experiment(choice)
         return self._tried[choice]
 
 
-def fewest(suspects: Sequence[str], mends: Callable[[Sequence[str]], bool]) -> list[str]:
-    """A minimal subset that mends, or nothing if all of them together do not.
+def fewest(suspects: Sequence[str], fixes: Callable[[Sequence[str]], bool]) -> list[str]:
+    """A minimal subset that fixes, or nothing if all of them together do not.
 
-    The shortest prefix that mends must need its last member. Finding it takes one experiment when
+    The shortest prefix that fixes must need its last member. Finding it takes one experiment when
     the first suspect is right, and about log2(len(suspects)) otherwise.
     """
-    if mends(suspects[:1]):
+    if fixes(suspects[:1]):
         return list(suspects[:1])
-    if not mends(suspects):
+    if not fixes(suspects):
         return []
     needed: list[str] = []
     while suspects:
         lengths = range(1, len(suspects))
-        last = bisect_left(lengths, True, key=lambda n: mends([*needed, *suspects[:n]]))
+        last = bisect_left(lengths, True, key=lambda n: fixes([*needed, *suspects[:n]]))
         needed.append(suspects[last])
-        suspects = [] if mends(needed) else suspects[:last]
+        suspects = [] if fixes(needed) else suspects[:last]
     return needed

@@ -7,8 +7,8 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
-from halfproof.backends.lowering import own_floats
 from halfproof.diagnosis.profile import Profile
+from halfproof.lowering.modes import own_floats
 
 ROOT = ""
 

@@ -6,7 +6,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from halfproof.case import Case
 from halfproof.data.examples import place
 from halfproof.data.read import read_labelled_texts, read_sentences, read_texts
 from halfproof.data.source import ReadOptions, Source
@@ -17,6 +16,7 @@ from halfproof.hub.encoder import Encoded, Encoder
 from halfproof.hub.labels import match_classes, match_tags, parse_label_map
 from halfproof.hub.tasks import WindowedClassification, WindowedTagging
 from halfproof.tasks.base import Task
+from halfproof.tasks.case import Case
 from halfproof.tasks.language_model import LanguageModel
 
 PathName = str | PathLike[str]

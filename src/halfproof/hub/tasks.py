@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfproof.batch import Batch
-from halfproof.tasks.base import Reading, logits
+from halfproof.tasks.base import Predictions, logits
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.classification import Classification
 from halfproof.tasks.tagging import Tagging
 
@@ -15,14 +15,14 @@ from halfproof.tasks.tagging import Tagging
 class WindowedTagging(Tagging):
     """Lays a sentence's windows end to end, so a chunk that crosses two is scored whole."""
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         return super().read(_by_example(outputs, batch, len(self.labels)), batch)
 
 
 class WindowedClassification(Classification):
     """A text's scores are the mean of its windows' logits."""
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         return super().read(_by_example(outputs, batch, len(self.labels or ())).mean(1), batch)
 
 

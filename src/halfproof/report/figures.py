@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Mapping
 
-from halfproof.report.document import KEY, Row
+from halfproof.record.document import KEY, Row
 from halfproof.text import printable_lines
 
 Figures = dict[str, str | float]

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from halfproof.report.document import staged
+from halfproof.record.document import staged
+from halfproof.record.runs import Runs
 from halfproof.report.figures import to_csv
 from halfproof.report.page import page
 from halfproof.report.render import markdown
-from halfproof.report.runs import Runs
 
 RENDERINGS = ("report.md", "report.csv", "report.html")
 # Long enough for a process that only writes a report, as xdist's first worker does.

@@ -4,18 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import RED, Row
-from halfproof.report.tables import (
-    Table,
-    explained,
-    formatted,
-    grouped,
-    name_of,
-    red_first,
-    verdict_of,
-    without_empty_columns,
-)
+from halfproof.record.document import RED, Row
+from halfproof.record.verdicts import Verdict
+from halfproof.record.words import explained, formatted, grouped, name_of, red_first, verdict_of
+from halfproof.report.tables import Table, without_empty_columns
 
 KIND_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
 

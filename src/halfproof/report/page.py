@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from halfproof.report import compare, operators, summary, tables
-from halfproof.report.document import RED, Document, Row
-from halfproof.report.headline import status
-from halfproof.report.runs import Runs
+from halfproof.record import compare
+from halfproof.record.document import RED, Document, Row
+from halfproof.record.headline import status
+from halfproof.record.runs import Runs
+from halfproof.report import operators, summary, tables
 from halfproof.text import printable_lines
 
 if TYPE_CHECKING:

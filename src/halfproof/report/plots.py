@@ -13,10 +13,9 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import Document, Row
-from halfproof.report.operators import KIND_NAMES
-from halfproof.report.tables import (
+from halfproof.record.document import Document, Row
+from halfproof.record.verdicts import Verdict
+from halfproof.record.words import (
     counted,
     grouped,
     main_score,
@@ -25,6 +24,7 @@ from halfproof.report.tables import (
     path_of,
     red_first,
 )
+from halfproof.report.operators import KIND_NAMES
 from halfproof.text import printable
 
 _MOST_INTERVALS, _MOST_RUNS, _LONGEST_LABEL = 48, 90, 72

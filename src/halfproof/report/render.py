@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from tabulate import tabulate
 
-from halfproof.report import compare, operators, summary, tables
-from halfproof.report.document import Document
-from halfproof.report.headline import status
-from halfproof.report.tables import Table, capped
+from halfproof.record import compare
+from halfproof.record.document import Document
+from halfproof.record.headline import status
+from halfproof.record.words import capped
+from halfproof.report import operators, summary, tables
+from halfproof.report.tables import Table
 from halfproof.text import printable
 
 _MOST_REMARKS, _LONGEST_LINE = 8, 400
@@ -33,7 +35,7 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
     if rows:
         blocks.append(terminal_table(summary.overview(rows)))
     blocks.append(terminal_lines(_against_baseline(document)))
-    outcome = [summary.tally(document), *document["notes"], *document["problems"]]
+    outcome = [summary.accumulator(document), *document["notes"], *document["problems"]]
     return "\n\n".join(filter(None, [*blocks, terminal_lines([*outcome, status(document)[1]])]))
 
 
@@ -78,7 +80,7 @@ def _outcome(document: Document, overview: Table | None = None) -> list[str]:
     rows, ops = operators.split(document["results"])
     alerts = (capped(document[key], _MOST_REMARKS) for key in ("problems", "notes"))
     return [
-        _bullets([summary.tally(document), *(line for lines in alerts for line in lines)]),
+        _bullets([summary.accumulator(document), *(line for lines in alerts for line in lines)]),
         _section(overview) if overview else "",
         _bullets(capped(tables.remarks(rows), _MOST_REMARKS)),
         _section(operators.overview(ops)) if ops else "",

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from halfproof.judge.verdicts import Cause, Verdict, worst
-from halfproof.report.document import RED, Document, Row, key_of
-from halfproof.report.tables import (
+from halfproof.record.document import RED, Document, Row, key_of
+from halfproof.record.verdicts import Cause, Verdict, worst
+from halfproof.record.words import (
     ERROR,
-    Table,
     counted,
     error_in,
     formatted,
@@ -19,8 +18,9 @@ from halfproof.report.tables import (
     path_of,
     verdict_of,
 )
+from halfproof.report.tables import Table
 
-_WAY = ("case", "precision", "backend", "mode", "device", "plan")
+_CONFIGURATION = ("case", "precision", "backend", "mode", "device", "plan")
 _ANSWERS = {
     Verdict.FAIL: "no",
     Verdict.INCONCLUSIVE: "not proven",
@@ -30,7 +30,7 @@ _ANSWERS = {
 
 
 @dataclass(frozen=True)
-class Way:
+class Configuration:
     """One way to ship one model: its accuracy row, and a speed row for each thread count."""
 
     rows: Sequence[Row]
@@ -79,7 +79,7 @@ class Way:
         return "; ".join(map(with_verdict, grouped(self.timed, "verdict", "cause", "waiver")))
 
     @property
-    def low_work(self) -> str:
+    def share(self) -> str:
         shares = (row["low_precision_share"] for row in self.rows if row["precision"] != "fp32")
         return formatted(next((share for share in shares if share is not None), None), ".0%")
 
@@ -103,9 +103,9 @@ class Way:
         ]
 
 
-def ways(rows: Sequence[Row]) -> list[Way]:
-    groups = grouped((row for row in rows if row["kind"] != "op"), *_WAY)
-    return sorted(map(Way, groups), key=lambda way: way.rank)
+def configurations(rows: Sequence[Row]) -> list[Configuration]:
+    groups = grouped((row for row in rows if row["kind"] != "op"), *_CONFIGURATION)
+    return sorted(map(Configuration, groups), key=lambda configuration: configuration.rank)
 
 
 def speed_of(row: Row) -> str:
@@ -120,29 +120,41 @@ def _speedup_on_threads(row: Row) -> str:
 
 
 def overview(rows: Sequence[Row]) -> Table:
-    lines = [[*way.names, way.answer, way.low_work, way.speeds] for way in ways(rows)]
-    headers = ["Model", "Precision", "Path", "May it ship?", "Low work", "Speed-up"]
+    lines = [
+        [*configuration.names, configuration.answer, configuration.share, configuration.speeds]
+        for configuration in configurations(rows)
+    ]
+    headers = ["Model", "Precision", "Path", "May it ship?", "Share in low precision", "Speed-up"]
     return Table("Summary", headers, lines)
 
 
-def side_by_side(runs: Mapping[str, Document]) -> list[list[Way | None]]:
-    """Each way, with a place for every run."""
-    lines: dict[str, list[Way | None]] = {}
+def side_by_side(runs: Mapping[str, Document]) -> list[list[Configuration | None]]:
+    """Each configuration, with a place for every run."""
+    lines: dict[str, list[Configuration | None]] = {}
     for column, document in enumerate(runs.values()):
-        for way in ways(document["results"]):
-            lines.setdefault(key_of(way.rows[0], _WAY), [None] * len(runs))[column] = way
-    return sorted(lines.values(), key=lambda line: min(way.rank for way in line if way))
+        for configuration in configurations(document["results"]):
+            lines.setdefault(key_of(configuration.rows[0], _CONFIGURATION), [None] * len(runs))[
+                column
+            ] = configuration
+    return sorted(
+        lines.values(),
+        key=lambda line: min(configuration.rank for configuration in line if configuration),
+    )
 
 
 def merged_overview(runs: Mapping[str, Document]) -> Table:
-    def cell(way: Way | None) -> str:
-        return "; ".join(filter(None, [way.answer, way.speeds])) if way else "not run"
+    def cell(configuration: Configuration | None) -> str:
+        return (
+            "; ".join(filter(None, [configuration.answer, configuration.speeds]))
+            if configuration
+            else "not run"
+        )
 
     lines = [[*next(filter(None, line)).names, *map(cell, line)] for line in side_by_side(runs)]
     return Table("May it ship, and how much faster?", ["Model", "Precision", "Path", *runs], lines)
 
 
-def tally(document: Document) -> str:
+def accumulator(document: Document) -> str:
     counts = Counter(row["verdict"] for row in document["results"])
     listed = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
     return f"Verdicts: {listed or 'none'}."

@@ -1,17 +1,26 @@
 """What the report says about models' rows, apart from how it is laid out."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from halfproof.choices import MODES
-from halfproof.judge.verdicts import Verdict
-from halfproof.report.document import RED, Row, key_of
+from halfproof.record.document import RED, Row
+from halfproof.record.words import (
+    ERROR,
+    counted,
+    error_in,
+    explained,
+    formatted,
+    grouped,
+    interval,
+    metric_name,
+    name_of,
+    path_of,
+    red_first,
+    verdict_of,
+)
 
-ERROR = "relative_error"
-_METRIC_NAMES = {"f1": "F1 score", ERROR: "Relative error"}
 _MOST_CLASSES, _MOST_MODULES = 200, 30
 
 
@@ -173,77 +182,5 @@ def without_empty_columns(table: Table) -> Table:
     return Table(table.title, [table.headers[i] for i in kept], lines)
 
 
-def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key_of(row, keys)].append(row)
-    return list(groups.values())
-
-
 def _candidate(row: Row) -> str:
     return "This path" if row["precision"] == "fp32" else row["precision"].upper()
-
-
-def path_of(row: Row) -> str:
-    has_mode = row["precision"] != "fp32" and row["mode"] in MODES
-    kept = f" + {len(row['plan']['keep_fp32'])} in FP32" if row["plan"] else ""
-    fallback = " (fallback)" if row["fallbacks"] else ""
-    return f"{row['backend']}{' ' + row['mode'] if has_mode else ''}{kept}{fallback}"
-
-
-def verdict_of(row: Row) -> str:
-    if row["kind"] == "speed" and row["verdict"] == Verdict.PASS and not row["speedup"]:
-        return "baseline"
-    why = ", ".join(filter(None, [row["cause"], row["waiver"] and "known"]))
-    return f"{row['verdict']} ({why})" if why else row["verdict"]
-
-
-def name_of(row: Row) -> str:
-    """Tells the row from every other in its run."""
-    how = [row["device"]] if row["kind"] == "op" else [path_of(row), row["device"]]
-    if row["threads"] and row["kind"] != "op":
-        how.append(counted(row["threads"], "thread"))
-    return f"{row['case']} at {row['precision']} ({', '.join(how)})"
-
-
-def explained(row: Row) -> str:
-    known = f" Known: {row['waiver']}" if row["waiver"] else ""
-    return f"{name_of(row)}: {verdict_of(row)}: {row['reason']}{known}"
-
-
-def red_first(rows: Iterable[Row]) -> list[Row]:
-    def rank(row: Row) -> tuple[bool, bool, bool]:
-        return row["verdict"] not in RED, bool(row["waiver"]), row["verdict"] != Verdict.FAIL
-
-    return sorted(rows, key=rank)
-
-
-def metric_name(name: str) -> str:
-    return _METRIC_NAMES.get(name, name.capitalize())
-
-
-def main_score(row: Row) -> tuple[str, dict[str, Any]]:
-    """The one score to show where there is room for one."""
-    name = next(name for name in ("accuracy", "f1", *row["metrics"]) if name in row["metrics"])
-    return name, row["metrics"][name]
-
-
-def error_in(score: dict[str, Any], form: str) -> str:
-    return formatted(score["value"], form) or "inf"  # which JSON stores as null
-
-
-def capped(lines: Sequence[str], most: int) -> list[str]:
-    return [*lines[:most], *[f"And {len(lines) - most} more."] * (len(lines) > most)]
-
-
-def interval(bounded: dict[str, Any], form: str) -> str:
-    lower, upper = bounded.get("lower"), bounded.get("upper")
-    return "" if lower is None or upper is None else f"{lower:z{form}} to {upper:z{form}}"
-
-
-def formatted(value: float | None, form: str) -> str:
-    return "" if value is None else f"{value:z{form}}"  # z prints -0.00 as 0.00
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -7,41 +7,41 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from halfproof.batch import Batch
 from halfproof.errors import UsageError
+from halfproof.tasks.accumulators import Accumulator, Pair
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.masks import masks_in, still_barred
-from halfproof.tasks.tallies import Pair, Tally
 from halfproof.tensors import tensors_in
 
 IGNORED = -100
 
 # The values that a task judges: CPU tensors, with one row for each example.
 # A tensor with a single row belongs to the whole batch.
-Reading = Sequence[Tensor]
+Predictions = Sequence[Tensor]
 
 
 class Task(ABC):
     @abstractmethod
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         """The part of the outputs that counts, with padding zeroed."""
 
     @abstractmethod
-    def pair(self, fp32: Reading, low: Reading, batch: Batch) -> Sequence[Pair | None]:
+    def pair(self, fp32: Predictions, low: Predictions, batch: Batch) -> Sequence[Pair | None]:
         """Each example at both precisions, or None for one that has no target."""
 
     @abstractmethod
-    def new_tally(self) -> Tally: ...
+    def new_accumulator(self) -> Accumulator: ...
 
-    def fitted_to(self, tally: Tally) -> Self:
+    def fitted_to(self, accumulator: Accumulator) -> Self:
         """The task that judges a few examples as they were judged among all of that data."""
         return self
 
-    def mismatch(self, fp32: Reading, low: Reading) -> str | None:
+    def mismatch(self, fp32: Predictions, low: Predictions) -> str | None:
         """Why the two cannot be paired, if they cannot."""
         before, after = ([list(tensor.shape) for tensor in side] for side in (fp32, low))
         return None if before == after else f"outputs of shape {after}, not FP32's {before}"
 
-    def nonfinite(self, fp32: Reading, low: Reading, examples: int) -> Tensor:
+    def nonfinite(self, fp32: Predictions, low: Predictions, examples: int) -> Tensor:
         """The examples with a NaN, or an infinity that FP32 lacks. An argmax would hide them."""
         found = torch.zeros(examples, dtype=torch.bool)
         for sides in zip(fp32, low, strict=True):

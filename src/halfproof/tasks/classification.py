@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfproof.batch import Batch
 from halfproof.errors import UsageError
-from halfproof.tasks.base import IGNORED, Reading, ids_as_floats, logits, target_ids
+from halfproof.tasks.accumulators import Labelling
+from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.matching import Matching
-from halfproof.tasks.tallies import Labelling
 
 
 class Classification(Matching):
@@ -28,7 +28,7 @@ class Classification(Matching):
         super().__init__(show=show, max_class_drop=max_class_drop)
         self.labels = None if labels is None else list(labels)
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         scores = logits(outputs).cpu()
         classes = len(self.labels) if self.labels else None
         if scores.dim() == 1 and not scores.is_floating_point():

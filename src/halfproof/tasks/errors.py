@@ -66,7 +66,7 @@ class ErrorPair:
         return f"relative error {self.harm:.3g}"
 
 
-class ErrorTally:
+class ErrorAccumulator:
     """Five numbers for each output of each example: a scale is known only once all have run."""
 
     def __init__(self, max_error: float, scales: Mapping[str, Scale] | None = None) -> None:
@@ -87,7 +87,7 @@ class ErrorTally:
         for name, note in pair.notes.items():
             self._notes.setdefault(example, f"{name} {note}")
 
-    def merge(self, other: "ErrorTally") -> None:
+    def merge(self, other: "ErrorAccumulator") -> None:
         shift = len(self.positions)
         self.positions += other.positions
         for name in other._rows:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfproof.batch import Batch
 from halfproof.errors import UsageError
-from halfproof.tasks.base import IGNORED, Reading, Task, logits, target_ids
-from halfproof.tasks.tallies import LossPair, LossTally
+from halfproof.tasks.accumulators import LossAccumulator, LossPair
+from halfproof.tasks.base import IGNORED, Predictions, Task, logits, target_ids
+from halfproof.tasks.batch import Batch
 from halfproof.tensors import tensors_in
 
 # Logits are widened to FP32 this many at a time, which bounds memory and stays in cache.
@@ -28,7 +28,7 @@ class LanguageModel(Task):
     def __init__(self, *, shift: bool | None = None) -> None:
         self.shift = shift
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         """Each position's loss, the loss of guessing, and its least and greatest logit."""
         scores = logits(outputs)
         if scores.dim() != 3 or not scores.is_floating_point():
@@ -54,7 +54,7 @@ class LanguageModel(Task):
             extremes.where((real | counted)[..., None], 0),
         ]
 
-    def pair(self, fp32: Reading, low: Reading, batch: Batch) -> list[LossPair | None]:
+    def pair(self, fp32: Predictions, low: Predictions, batch: Batch) -> list[LossPair | None]:
         guessing = fp32[1]
         columns = (fp32[0].double(), low[0].double(), guessing.double(), guessing > 0)
         return [
@@ -64,8 +64,8 @@ class LanguageModel(Task):
             )
         ]
 
-    def new_tally(self) -> LossTally:
-        return LossTally()
+    def new_accumulator(self) -> LossAccumulator:
+        return LossAccumulator()
 
 
 def _repeats_input(targets: Tensor, batch: Batch) -> bool:

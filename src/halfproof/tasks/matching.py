@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfproof.batch import Batch
-from halfproof.judge.limits import require_fraction
-from halfproof.tasks.base import Reading, Task, logits
-from halfproof.tasks.tallies import CHUNK_METRICS, Labelling, MatchPair, MatchTally
+from halfproof.record.limits import require_fraction
+from halfproof.tasks.accumulators import CHUNK_METRICS, Labelling, MatchAccumulator, MatchPair
+from halfproof.tasks.base import Predictions, Task, logits
+from halfproof.tasks.batch import Batch
 
 
 class Matching(Task):
@@ -38,10 +38,10 @@ class Matching(Task):
     def predicted(self, scores: Tensor, targets: Any) -> Sequence[Labelling]:
         """Each example's predicted labels."""
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         return [logits(outputs).to("cpu", torch.float32, copy=True)]
 
-    def pair(self, fp32: Reading, low: Reading, batch: Batch) -> list[MatchPair | None]:
+    def pair(self, fp32: Predictions, low: Predictions, batch: Batch) -> list[MatchPair | None]:
         columns = (
             self.gold(batch.targets),
             self.predicted(fp32[0], batch.targets),
@@ -53,8 +53,8 @@ class Matching(Task):
             for gold, before, after, places in zip(*columns, strict=True)
         ]
 
-    def new_tally(self) -> MatchTally:
-        return MatchTally(self.gated, self.show, self.max_class_drop)
+    def new_accumulator(self) -> MatchAccumulator:
+        return MatchAccumulator(self.gated, self.show, self.max_class_drop)
 
     def _places(self, scores: Tensor, targets: Any) -> Sequence[int | None]:
         return [None] * len(scores)

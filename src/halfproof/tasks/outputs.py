@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfproof.batch import Batch
 from halfproof.errors import UsageError
-from halfproof.judge.limits import require_positive
+from halfproof.record.limits import require_positive
 from halfproof.tasks.base import Task
-from halfproof.tasks.errors import Deviation, ErrorPair, ErrorTally, Scale
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.errors import Deviation, ErrorAccumulator, ErrorPair, Scale
 from halfproof.tasks.masks import masks_in, still_barred
 from halfproof.tasks.output_values import EACH, OutputValues, padding_for
 
@@ -35,9 +35,9 @@ class Outputs(Task):
         require_positive("max_error", max_error)
         self.max_error = max_error
 
-    def fitted_to(self, tally: Any) -> Self:
+    def fitted_to(self, accumulator: Any) -> Self:
         task = copy(self)
-        task._scales = tally.scales()
+        task._scales = accumulator.scales()
         return task
 
     def read(self, outputs: Any, batch: Batch) -> OutputValues:
@@ -95,8 +95,8 @@ class Outputs(Task):
             for (deviations, profile, notes), harm in zip(parts, harms.tolist(), strict=True)
         ]
 
-    def new_tally(self) -> ErrorTally:
-        return ErrorTally(self.max_error, self._scales)
+    def new_accumulator(self) -> ErrorAccumulator:
+        return ErrorAccumulator(self.max_error, self._scales)
 
 
 def _paired(fp32: OutputValues, low: OutputValues) -> list[tuple[str, Tensor, Tensor]]:

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfproof.batch import Batch
 from halfproof.data.chunks import as_chunk_tags, chunks
 from halfproof.errors import UsageError
-from halfproof.tasks.base import IGNORED, Reading, ids_as_floats, logits, target_ids
+from halfproof.tasks.accumulators import Labelling
+from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.matching import Matching
-from halfproof.tasks.tallies import Labelling
 
 
 class Tagging(Matching):
@@ -27,7 +27,7 @@ class Tagging(Matching):
         self.labels = [labels[index] for index in range(len(labels))]  # an id2label dict works too
         self._tags = as_chunk_tags(self.labels)
 
-    def read(self, outputs: Any, batch: Batch) -> Reading:
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
         scores, labels = logits(outputs).cpu(), len(self.labels)
         decoded = scores.dim() == 2 and not scores.is_floating_point()
         if not decoded and (scores.dim() != 3 or scores.shape[2] != labels):

@@ -1,0 +1,23 @@
+"""What is judged against FP32: halfproof's own backends, and what users bring.
+
+Importing this does not import torch, so the plugin can list the backends.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from halfproof.errors import require_one_of
+
+if TYPE_CHECKING:
+    from halfproof.candidates.backend import Backend
+
+# Each is the class of that name, in the file of that name.
+BACKENDS = ("native", "onednn", "compile", "ipex")
+DEFAULT_BACKEND, TESTED_BY_DEFAULT = BACKENDS[0], BACKENDS[:2]
+
+
+def backend_named(name: str) -> type[Backend]:
+    require_one_of("backend", name, BACKENDS)
+    return getattr(import_module(f"{__name__}.{name}"), name.capitalize())

@@ -1,0 +1,51 @@
+"""What a pass really computed, in multiply-adds by precision."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Audit:
+    # By the precision that it was computed in, and that in which its weights are stored, if lower.
+    work: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+    kept: int = 0  # of that work, inside the modules that a plan keeps in FP32
+    layers: dict[str, set[str]] = field(default_factory=dict)  # both precisions, of each layer
+    unknown: set[str] = field(default_factory=set)  # operators that have no formula
+    uncounted: Counter[str] = field(default_factory=Counter)  # the most that each place could hold
+    equals_fp32: bool = False  # to the last few bits; only tried if nothing else proves it
+
+    def add(
+        self, count: int, computed: str, stored: str | None = None, layer: str | None = None
+    ) -> None:
+        """Give `layer` for work that has weights, so that a quantiser's skips can be named."""
+        self.work[computed, stored] += count
+        if layer is not None:
+            self.layers.setdefault(layer, set()).update(filter(None, (computed, stored)))
+
+    def merge(self, other: "Audit") -> None:
+        self.work.update(other.work)
+        self.kept += other.kept
+        for layer, precisions in other.layers.items():
+            self.layers.setdefault(layer, set()).update(precisions)
+        self.unknown |= other.unknown
+        self.uncounted.update(other.uncounted)
+        self.equals_fp32 |= other.equals_fp32
+
+    @property
+    def multiply_adds(self) -> Counter[str]:
+        """By the precision that they were computed in."""
+        computed: Counter[str] = Counter()
+        for (precision, _), count in self.work.items():
+            computed[precision] += count
+        return computed
+
+    def share(self, precision: str) -> float:
+        """Of all the work that there may be, how much was computed in that precision."""
+        return self.multiply_adds[precision] / self._most
+
+    def stored_share(self, precision: str) -> float:
+        return sum(n for (_, stored), n in self.work.items() if stored == precision) / self._most
+
+    @property
+    def _most(self) -> int:
+        return max(self.work.total() + self.uncounted.total(), 1)

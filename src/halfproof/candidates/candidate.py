@@ -1,0 +1,116 @@
+"""Something to judge against FP32."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from halfproof.candidates.audit import Audit
+from halfproof.errors import UsageError
+from halfproof.hardware.devices import DEVICES
+from halfproof.hardware.precision import FP32, Precision, precision_of
+from halfproof.hardware.switches import state_preserved
+from halfproof.lowering.modes import Lowering
+from halfproof.lowering.plan import Plan
+from halfproof.record.rows import BROUGHT
+from halfproof.tensors import cast_floats
+
+Call = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    call: Call  # takes the case's FP32 inputs
+    module: nn.Module | None = None  # whose names say where something happened
+    fallbacks: tuple[str, ...] = ()  # where a stock operator stands in for a tuned one, and why
+    lowering: Lowering | None = None  # if halfproof lowered it
+    # For a runtime that tells what it executed. It takes a call's arguments, and makes that call.
+    audit: Callable[..., Audit] | None = None
+
+
+class Candidate:
+    """`build(model)` gets a fresh FP32 model, and returns anything that is called like it.
+
+    If that is a module, floating inputs are cast to the dtype of its first floating parameter.
+    Its speed races stock FP32, and also `baseline`, such as the same runtime's FP32.
+    """
+
+    devices: ClassVar[tuple[str, ...]] = DEVICES
+    is_brought: ClassVar[bool] = True  # by the user, so halfproof cannot know how it was made
+    takes_plan: ClassVar[bool] = False
+    emulates: ClassVar[bool] = True  # whether it runs a precision that the hardware lacks
+    needs_own_process: ClassVar[bool] = False
+
+    mode = BROUGHT
+    plan: Plan | None = None
+    address: str | None = None  # what --candidate takes to make it again, if that is a file
+
+    def __init__(
+        self,
+        name: str,
+        precision: Precision | str,
+        build: Callable[[nn.Module], Call],
+        *,
+        baseline: "Candidate | None" = None,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise UsageError(f"A candidate's first argument is its name, not {name!r}.")
+        if not callable(build) or isinstance(build, nn.Module):
+            raise UsageError(
+                f"{name}: build must be a function of the FP32 model, not a {type(build).__name__}."
+            )
+        if baseline is not None and getattr(baseline, "precision", None) != FP32:
+            raise UsageError(f"{name}: baseline must be an fp32 candidate, not {baseline!r}.")
+        self.name, self.precision, self.build = name, precision_of(precision), build
+        self._baseline = baseline
+
+    def __repr__(self) -> str:
+        return f"<Candidate {self.name} at {self.precision.name}>"
+
+    @property
+    def baseline(self) -> "Candidate | None":
+        """What it races, other than stock FP32."""
+        return self._baseline
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether it is stock FP32 itself."""
+        return False
+
+    @property
+    def reported_mode(self) -> str:
+        return self.mode
+
+    def why_unavailable(self) -> str | None:
+        """With what to install."""
+        return None
+
+    def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
+        """`model` is FP32, and is this call's own to change."""
+        try:
+            with state_preserved(device):
+                built = self.build(model.to(device))
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+            raise UsageError(f"The build of {self.name} raised {problem}") from error
+        if not callable(built):
+            raise UsageError(
+                f"The build of {self.name} returns {type(built).__name__}, which cannot be called. "
+                "If it changes the model in place, return the model."
+            )
+        if not isinstance(built, nn.Module):
+            return Prepared(built)
+        with suppress(NotImplementedError):  # an exported program has no training mode to leave
+            built.eval()
+        floats = (each.dtype for each in built.parameters() if each.is_floating_point())
+        return Prepared(partial(_with_inputs_cast, built, next(floats, torch.float32)), built)
+
+
+def _with_inputs_cast(module: nn.Module, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    if dtype != torch.float32:
+        args, kwargs = cast_floats((args, kwargs), dtype)
+    return module(*args, **kwargs)

@@ -1,0 +1,24 @@
+"""Stock PyTorch."""
+
+import torch
+from torch import nn
+
+from halfproof.candidates.backend import Backend
+from halfproof.candidates.candidate import Prepared
+from halfproof.hardware.precision import FP32
+from halfproof.lowering.modes import Lowering
+
+
+class Native(Backend):
+    takes_plan = True
+
+    @property
+    def is_reference(self) -> bool:
+        return self.precision == FP32
+
+    def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
+        lowering = Lowering(model.to(device), self.precision.dtype, self.mode)
+        if self.plan:
+            lowering.lower_every_method()
+            lowering.keep(self.plan.keep_fp32, self.plan.fp32_output)
+        return Prepared(model, model, lowering=lowering)

@@ -1,0 +1,17 @@
+"""hp.optimize."""
+
+import torch
+from torch import nn
+
+from halfproof.candidates.backend import Backend
+from halfproof.candidates.candidate import Prepared
+from halfproof.engine.optimize import optimize_in_place
+from halfproof.record.rows import PACKED
+
+
+class Onednn(Backend):
+    devices, own_mode, takes_plan = ("cpu",), PACKED, True
+
+    def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
+        lowering, fallbacks = optimize_in_place(model, self.precision.dtype, self.plan)
+        return Prepared(model, model, fallbacks, lowering)

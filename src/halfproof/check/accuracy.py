@@ -1,0 +1,114 @@
+"""May the model ship at this precision?"""
+
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from itertools import chain
+
+from tqdm import tqdm
+
+from halfproof.candidates.variant import Variant
+from halfproof.check.merge import merged
+from halfproof.check.own_process import where_it_is_safe
+from halfproof.check.predictions import Evidence, changes_in, gather_evidence
+from halfproof.check.session import open_session, reason_to_skip_case, result_fields
+from halfproof.check.shards import WHOLE, Shard
+from halfproof.check.share import judge_share
+from halfproof.errors import UsageError
+from halfproof.progress import progress_bar
+from halfproof.record.limits import Limit, as_share, require_fraction
+from halfproof.record.rows import AccuracyResult, ChangedExample
+from halfproof.record.verdicts import Cause, Outcome, Verdict
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.case import Case
+from halfproof.tasks.judging import judge_accuracy
+from halfproof.text import printable
+
+
+def run_accuracy(
+    case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False, shard: Shard = WHOLE
+) -> AccuracyResult:
+    """Under torchrun every rank must call it, and each gets the result for all the data."""
+    require_fraction("max_drop", as_share(max_drop))
+    measure = partial(_measure, case, variant, progress, shard)
+    parts = shard.gather(reason_to_skip_case(case, variant) or where_it_is_safe(variant, measure))
+    evidence, fallbacks = [], dict[str, None]()
+    for part in parts:
+        if isinstance(part, Outcome):
+            return AccuracyResult(**result_fields(case, variant, part))
+        evidence.append(part[0])
+        fallbacks |= part[1]
+    return accuracy_result(case, variant, merged(evidence), max_drop, tuple(fallbacks))
+
+
+def _measure(
+    case: Case, variant: Variant, progress: bool, shard: Shard
+) -> tuple[Evidence, dict[str, None]]:
+    with open_session(case, variant) as session:
+        batches = case.batches()
+        first = next(batches)
+        fp32, candidate = session.reference(first), session.runner(variant.candidate)
+        auditor = session.auditor(variant.candidate)
+        with scoring_progress(case, chain([first], batches), progress) as stream:
+            evidence = gather_evidence(case.task, stream, fp32, candidate, auditor, shard=shard)
+    return evidence, session.fallbacks
+
+
+def scoring_progress(case: Case, batches: Iterable[Batch], shown: bool) -> "tqdm[Batch]":
+    total = len(case.data) if isinstance(case.data, list | tuple) else None
+    return progress_bar("Scoring batches", shown, batches, total)
+
+
+def accuracy_result(
+    case: Case, variant: Variant, evidence: Evidence, max_drop: Limit, fallbacks: tuple[str, ...]
+) -> AccuracyResult:
+    if stopped := _reason_it_stopped(evidence):
+        module = evidence.error.module if evidence.error and stopped.cause == Cause.ERROR else None
+        fields = result_fields(case, variant, stopped)
+        return AccuracyResult(**fields, module=module, fallbacks=fallbacks)
+    if not evidence.examples:
+        raise UsageError("No example has a target: they are all -100.")
+
+    finding = judge_accuracy(evidence.accumulator, max_drop, case.reference)
+    outcomes = _nonfinite(evidence), judge_share(variant.candidate, evidence.audit), finding.outcome
+    outcome = min(filter(None, outcomes), key=lambda each: each.verdict != Verdict.FAIL)
+    changed, worst = changes_in(evidence)
+    fields = result_fields(case, variant, outcome, evidence.audit)
+    for caution in fields["warnings"]:
+        warnings.warn(printable(f"{case.name}: {caution}"), stacklevel=1)
+    return AccuracyResult(
+        **fields,
+        examples=evidence.examples,
+        data_fingerprint=str(evidence.fingerprint),
+        changed=changed,
+        metrics=finding.metrics,
+        classes=finding.classes,
+        changed_examples=tuple(
+            ChangedExample(change.index, change.description, case.text_of(change.index))
+            for change in worst
+        ),
+        fallbacks=fallbacks,
+    )
+
+
+def _reason_it_stopped(evidence: Evidence) -> Outcome | None:
+    if evidence.unrepeatable_batch is not None:
+        return Outcome(
+            Cause.NONDETERMINISTIC,
+            f"two FP32 runs of batch {evidence.unrepeatable_batch} disagree, so no change can be "
+            "put down to precision.\nLook for dropout that ignores eval(), sampling, or state "
+            "kept between calls.",
+        )
+    return Outcome(Cause.ERROR, str(evidence.error)) if evidence.error else None
+
+
+def _nonfinite(evidence: Evidence) -> Outcome | None:
+    if not evidence.nonfinite:
+        return None
+    reason = (
+        f"{evidence.nonfinite:,} of {evidence.examples:,} examples have a NaN, or an infinity "
+        "that FP32 lacks."
+    )
+    if evidence.nonfinite_in_fp32:
+        reason += f" FP32 itself gives NaN on {evidence.nonfinite_in_fp32:,}: fix that first."
+    return Outcome(Cause.NONFINITE, reason)

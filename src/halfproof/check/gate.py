@@ -1,0 +1,140 @@
+"""The one way from a case to a row, for pytest, the command and the library."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from halfproof.candidates.variant import Subject, Variant
+from halfproof.check.accuracy import run_accuracy
+from halfproof.check.reproduce import AnyResult, reproduction
+from halfproof.check.settings import Settings
+from halfproof.check.shards import WHOLE, Shard
+from halfproof.check.speed import DEFAULT_BUDGET, run_speed
+from halfproof.lowering.plan import Plan
+from halfproof.record.limits import Limit
+from halfproof.record.rows import AccuracyResult, SpeedResult
+from halfproof.record.verdicts import DIAGNOSABLE
+from halfproof.tasks.case import Case
+
+
+class Diagnosed(Protocol):
+    @property
+    def result(self) -> AccuracyResult: ...
+    @property
+    def confirmation(self) -> AccuracyResult | None: ...
+    def to_dict(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    max_drop: Limit = 0.01
+
+
+@dataclass(frozen=True)
+class Speed:
+    min_speedup: float = 1.0
+    budget: float = DEFAULT_BUDGET
+    timed: bool = True  # if not, the model still runs once and is audited
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a front end adds to a check. Its limits beat the settings', and those the check's."""
+
+    settings: Settings = field(default_factory=Settings)
+    max_drop: Limit | None = None
+    min_speedup: float | None = None
+    diagnose: Callable[[Case, Variant, Limit], Diagnosed] | None = None
+    always_diagnose: bool = False  # and not only a failure that a plan might fix
+    model_arguments: Sequence[str] = ()  # how the command was given the case
+    candidate_address: str | None = None  # and the candidate
+    rerun: str | None = None  # what reproduces a row where the command cannot
+    progress: bool = False
+    shard: Shard = WHOLE
+
+    def settle(self, result: AnyResult) -> AnyResult:
+        """Adds the waiver, if the settings accept this failure."""
+        if self.rerun and not (result.reproduce or "").startswith("halfproof "):
+            result = replace(result, reproduce=self.rerun)
+        return replace(result, waiver=self.settings.waiver(result.to_dict()))
+
+
+@dataclass(frozen=True)
+class Gated:
+    result: Any
+    diagnosis: Any = None
+    confirmation: AccuracyResult | None = None  # of the diagnosis's plan
+
+
+def gate(
+    check: Accuracy | Speed, case: Case, variant: Variant, policy: Policy | None = None
+) -> Gated:
+    policy = policy or Policy()
+    trial = variant.names(getattr(case, "name", ""))
+
+    def settled(result: AnyResult, **limits: object) -> AnyResult:
+        model, address = policy.model_arguments, policy.candidate_address
+        line = reproduction(result, case, variant.candidate, limits, model, address)
+        return policy.settle(replace(result, reproduce=line))
+
+    if isinstance(check, Speed):
+        least = policy.min_speedup or policy.settings.limit("min-speedup", trial)
+        least = least or check.min_speedup
+        speed = run_speed(case, variant, least, check.budget if check.timed else None)
+        return Gated(settled(speed, min_speedup=least, budget=check.budget))
+
+    most = policy.max_drop or policy.settings.limit("max-drop", trial) or check.max_drop
+    if policy.diagnose is None or not policy.always_diagnose:
+        result = run_accuracy(case, variant, most, progress=policy.progress, shard=policy.shard)
+        if (
+            policy.diagnose is None
+            or result.cause not in DIAGNOSABLE
+            or not variant.can_be_diagnosed
+        ):
+            return Gated(settled(result, max_drop=most))
+    diagnosis = policy.diagnose(case, variant, most)
+    result, confirmation = diagnosis.result, diagnosis.confirmation
+    return Gated(
+        settled(replace(result, diagnosis=diagnosis.to_dict()), max_drop=most),
+        diagnosis,
+        None if confirmation is None else settled(confirmation, max_drop=most),
+    )
+
+
+def check_accuracy(
+    case: Case,
+    precision: Subject,
+    *,
+    mode: str | None = None,
+    backend: str = "native",
+    device: str = "cpu",
+    max_drop: Limit = 0.01,
+    plan: Plan | None = None,
+) -> AccuracyResult:
+    """Scores the case at a precision, or as a candidate, against stock FP32 on the same examples.
+
+    `mode` is "autocast" unless it, or the plan, says otherwise.
+    """
+    variant = Variant.of(precision, mode, backend, device, plan=plan)
+    return gate(Accuracy(max_drop), case, variant).result
+
+
+def check_speed(
+    case: Case,
+    precision: Subject,
+    *,
+    mode: str | None = None,
+    backend: str = "native",
+    device: str = "cpu",
+    min_speedup: float = 1.0,
+    threads: int | None = None,
+    plan: Plan | None = None,
+    budget: float = DEFAULT_BUDGET,
+) -> SpeedResult:
+    """Races `precision` against the same backend's FP32, for at most about `budget` seconds.
+
+    At "fp32" a tuned backend races stock FP32, and stock FP32 only reports its throughput.
+    A candidate races stock FP32, and its own baseline too if it has one.
+    """
+    variant = Variant.of(precision, mode, backend, device, threads, plan)
+    return gate(Speed(min_speedup, budget), case, variant).result

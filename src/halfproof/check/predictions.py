@@ -1,0 +1,170 @@
+"""One pass over the data, with both precisions on each batch, so no shuffle can unpair them."""
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from halfproof.candidates.audit import Audit
+from halfproof.check.auditor import Auditor
+from halfproof.check.fingerprint import Fingerprint
+from halfproof.check.runner import CandidateError, Runner
+from halfproof.check.shards import WHOLE, Shard
+from halfproof.tasks.accumulators import Accumulator, Pair
+from halfproof.tasks.base import Predictions, Task
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.errors import ErrorAccumulator
+
+LISTED_EXAMPLES = 5
+# Auditing a batch costs a pass over it, so audits thin out as the data goes on.
+_AUDITED_BATCHES = (0, 32, 512)
+
+
+@dataclass(frozen=True, order=True)
+class Change:
+    harm: float
+    index: int  # the example's position in the data, from 0
+    description: str
+
+
+@dataclass
+class Evidence:
+    accumulator: Accumulator
+    audit: Audit = field(default_factory=Audit)
+    examples: int = 0
+    changed: int = 0
+    nonfinite: int = 0
+    nonfinite_in_fp32: int = 0
+    worst_changes: list[Change] = field(default_factory=list)
+    unrepeatable_batch: int | None = None
+    error: CandidateError | None = None
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of every shard's data
+    batch_sizes: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One example at both precisions."""
+
+    pair: Pair
+    nonfinite: bool
+
+    @property
+    def changed(self) -> bool:
+        return self.nonfinite or self.pair.changed
+
+    @property
+    def harm(self) -> float:
+        return torch.inf if self.nonfinite else self.pair.harm
+
+
+def gather_evidence(
+    task: Task,
+    batches: Iterable[Batch],
+    fp32: Runner,
+    candidate: Runner,
+    auditor: Auditor,
+    observe: Callable[[Batch, Sequence[Compared | None] | None], None] | None = None,
+    shard: Shard = WHOLE,
+) -> Evidence:
+    """Stops early when FP32 disagrees with itself or the candidate raises.
+
+    `observe` is shown each batch with its examples, or with None if the candidate raised.
+    """
+    evidence, position = Evidence(task.new_accumulator()), 0
+    suspect: tuple[float, int, Batch, Predictions] | None = None
+    for number, batch in enumerate(batches):
+        evidence.fingerprint.add(batch)
+        if not shard.owns(number):
+            continue
+        before = fp32.read(task, batch)
+        examples: list[Compared | None] = []
+        try:
+            # First, since it stops a model that would reach the original.
+            if number in _AUDITED_BATCHES:
+                evidence.audit.merge(auditor.audit(batch))
+            examples = compare(task, batch, before, candidate)
+        except CandidateError as error:
+            evidence.error = error
+        if observe:
+            observe(batch, None if evidence.error else examples)
+
+        harms = [example.harm for example in examples if example and example.changed]
+        if number == 0 or evidence.error or (harms and not evidence.changed):
+            if not repeats(before, fp32.read(task, batch)):
+                evidence.unrepeatable_batch = number
+        elif harms and (suspect is None or max(harms) > suspect[0]):
+            suspect = max(harms), number, batch, before
+        if evidence.error or evidence.unrepeatable_batch is not None:
+            return evidence
+
+        record(evidence, examples, position)
+        evidence.nonfinite_in_fp32 += int(task.nonfinite(before, before, len(examples)).sum())
+        evidence.batch_sizes.append(len(examples))
+        position += len(examples)
+
+    # Randomness that few inputs reach would show in the batch that changed the most.
+    if suspect and not repeats(suspect[3], fp32.read(task, suspect[2])):
+        evidence.unrepeatable_batch = suspect[1]
+    return evidence
+
+
+def compare(
+    task: Task, batch: Batch, before: Predictions, candidate: Runner
+) -> list[Compared | None]:
+    after = candidate.read(task, batch)
+    if mismatch := task.mismatch(before, after):
+        raise CandidateError("", ValueError(mismatch))
+    pairs = task.pair(before, after, batch)
+    broken = task.nonfinite(before, after, len(pairs)).tolist()
+    return [Compared(pair, nan) if pair else None for pair, nan in zip(pairs, broken, strict=True)]
+
+
+def record(evidence: Evidence, examples: Iterable[Compared | None], position: int) -> None:
+    changes = evidence.worst_changes
+    for index, example in enumerate(examples, position):
+        if example is None:
+            continue
+        evidence.accumulator.add(example.pair)  # type: ignore[arg-type]  # a task pairs its own kind
+        evidence.examples += 1
+        evidence.nonfinite += example.nonfinite
+        if example.changed:
+            evidence.changed += 1
+            what = "the output is not finite" if example.nonfinite else example.pair.describe()
+            changes.append(Change(example.harm, index, what))
+    changes[:] = worst_of(changes)
+
+
+def worst_of(changes: Iterable[Change]) -> list[Change]:
+    return heapq.nlargest(LISTED_EXAMPLES, changes, key=lambda change: (change.harm, -change.index))
+
+
+def changes_in(evidence: Evidence) -> tuple[int, list[Change]]:
+    """How many examples changed, and the worst. `Outputs` knows only once all have run."""
+    if not isinstance(evidence.accumulator, ErrorAccumulator):
+        return evidence.changed, evidence.worst_changes
+    changed, worst = evidence.accumulator.ranked(LISTED_EXAMPLES)
+    return changed, [Change(*each) for each in worst[:changed]]
+
+
+def repeats(first: Predictions, second: Predictions) -> bool:
+    """Whether two FP32 runs agree, but for the rounding that a changed order of sums brings."""
+    if _shapes(first) != _shapes(second):
+        return False
+    for one, other in zip(first, second, strict=True):
+        if not one.is_floating_point():
+            if not torch.equal(one, other):
+                return False
+            continue
+        finite = one.isfinite()
+        moved = one[finite & (one != other)]
+        # The spread alone would be swamped by one mask constant, and the size by a shared offset.
+        scale = min(one[finite].std(correction=0), moved.abs().median()) if len(moved) else 0
+        if not torch.allclose(one, other, rtol=1e-5, atol=1e-4 * float(scale), equal_nan=True):
+            return False
+    return True
+
+
+def _shapes(reading: Predictions) -> list[list[int]]:
+    return [list(tensor.shape) for tensor in reading]

@@ -1,0 +1,150 @@
+"""What every check starts from: the case's model, ready to run in a pinned process."""
+
+import gc
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from halfproof.candidates.audit import Audit
+from halfproof.candidates.candidate import Candidate, Prepared
+from halfproof.candidates.native import Native
+from halfproof.candidates.variant import Variant
+from halfproof.check.auditor import Auditor
+from halfproof.check.caches import Caches, filled_caches
+from halfproof.check.instances import Instances
+from halfproof.check.provenance import Provenance
+from halfproof.check.runner import Runner
+from halfproof.check.share import audit_fields
+from halfproof.check.shared_state import Side
+from halfproof.errors import UsageError
+from halfproof.hardware import machine
+from halfproof.hardware.devices import device_of
+from halfproof.hardware.precision import FP32
+from halfproof.hardware.switches import pin_true_fp32, state_preserved
+from halfproof.lowering.copies import parts_of
+from halfproof.lowering.references import is_a
+from halfproof.record.verdicts import Cause, Outcome
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.case import Case
+
+# A full collection takes over 0.1 s, which is longer than a small model's whole check.
+_WEIGHTS_WORTH_COLLECTING = 10_000_000
+
+
+class Session:
+    """Every runner has a model of its own, and its own version of what models share."""
+
+    def __init__(self, case: Case, variant: Variant) -> None:
+        self.variant, self._device = variant, torch.device(variant.device)
+        self.fallbacks: dict[str, None] = {}  # an ordered set
+        self._instances = Instances(case, self._device)
+        self._places = self._instances.shared_places
+        self._provenance = Provenance(self._originals())
+        self._caches = Caches()
+        self._reference: Runner | None = None
+
+    def prepared(self, candidate: Candidate) -> Prepared:
+        # A lowered copy and its `forward` refer to each other, so only a collection frees them.
+        # Python schedules those by counting objects, not bytes, and would let gigabytes pile up.
+        if self._instances.size >= _WEIGHTS_WORTH_COLLECTING:
+            gc.collect()
+        model = self._instances.fresh()
+        self._caches.empty(model)
+        prepared = candidate.prepare(model, self._device)
+        self.fallbacks.update(dict.fromkeys(prepared.fallbacks))
+        return prepared
+
+    def runner(self, candidate: Candidate, prepared: Prepared | None = None) -> Runner:
+        side = Side(self._places, self._caches.shared)
+        return Runner(candidate, prepared or self.prepared(candidate), self._device, side)
+
+    def auditor(self, candidate: Candidate) -> Auditor:
+        return Auditor(self.runner(candidate), self._provenance, self._reference)
+
+    def reference(self, first: Batch) -> Runner:
+        """Stock FP32, shown on the first batch to run, and to be FP32. Ask for it first."""
+        self._examine(self.auditor(Native(FP32)), first)
+        self._reference = self.runner(Native(FP32))
+        return self._reference
+
+    def _examine(self, auditor: Auditor, first: Batch) -> None:
+        audit, _ = auditor.watch(first)
+        if (share := audit.share("bf16") + audit.share("fp16")) > 0:
+            raise UsageError(
+                f"The baseline must be true FP32, but the model runs {share:.0%} of its "
+                "multiply-adds in 16 bits by itself. Remove its own autocast or casts."
+            )
+        has_run = self._instances.original is not None
+        self._caches = filled_caches(auditor, first, self._places, has_run)
+
+    def _originals(self) -> dict[str, Tensor]:
+        """A global constant is free to read, even if the model holds it too."""
+        if self._instances.original is None:
+            return {}
+        named = (place.read().values() for place in self._places if place.names is not None)
+        constants = {id(value) for values in named for value in values if type(value) is Tensor}
+        return {
+            re.sub(r"\._(?:modules|parameters|buffers)\['(.*?)'\]", r".\1", path): part
+            for key, (path, part) in parts_of(self._instances.original).items()
+            if is_a(part, Tensor) and not is_lazy(part) and key not in constants
+        }
+
+
+@contextmanager
+def open_session(case: Case, variant: Variant) -> Iterator[Session]:
+    with state_preserved(torch.device(variant.device)):
+        session = Session(case, variant)
+        pin_true_fp32(variant.threads)
+        yield session
+
+
+def reason_to_skip(variant: Variant) -> Outcome | None:
+    candidate = variant.candidate
+    if variant.device_type not in candidate.devices:
+        return Outcome(Cause.UNAVAILABLE, f"{candidate.name} does not run on {variant.device}.")
+    if candidate.precision.device not in (None, variant.device_type):
+        return Outcome(
+            Cause.UNAVAILABLE, f"only {candidate.precision.device} has {variant.precision}."
+        )
+    if why := candidate.why_unavailable():
+        return Outcome(Cause.UNAVAILABLE, why)
+    if not device_of(variant.device).is_present():
+        return Outcome(Cause.NO_HARDWARE, f"this machine has no {variant.device} device.")
+    return None
+
+
+def reason_to_skip_case(case: Case, variant: Variant) -> Outcome | None:
+    if not isinstance(case, Case):
+        raise UsageError(f"Expected an hp.Case, not a {type(case).__name__}.")
+    if skipped := reason_to_skip(variant):
+        return skipped
+    # Where a switch does nothing, FP32 would be judged against itself.
+    is_switch = variant.candidate.precision.claims is not None
+    needs_hardware = case.skip_emulated or is_switch or not variant.candidate.emulates
+    if needs_hardware and not machine.is_native(variant.precision, torch.device(variant.device)):
+        return Outcome(
+            Cause.NO_HARDWARE, f"this {variant.device} only emulates {variant.precision}."
+        )
+    return None
+
+
+def result_fields(
+    case: Case, variant: Variant, outcome: Outcome, audit: Audit | None = None
+) -> dict[str, Any]:
+    """The fields that results of every kind have."""
+    candidate = variant.candidate
+    return {
+        **variant.names(case.name),
+        "mode": candidate.reported_mode,
+        "threads": variant.threads,
+        "plan": candidate.plan.to_dict() if candidate.plan else None,
+        "verdict": outcome.verdict,
+        "cause": outcome.cause,
+        "reason": outcome.reason,
+        **(audit_fields(candidate, audit) if audit else {}),
+    }

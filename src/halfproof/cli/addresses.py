@@ -1,0 +1,59 @@
+"""Finds what `package.module:name` or `path/to/file.py:name` points at."""
+
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import TypeVar
+
+from halfproof.candidates.candidate import Candidate
+from halfproof.errors import UsageError
+from halfproof.tasks.case import Case
+
+Found = TypeVar("Found")
+
+
+def load_case(address: str) -> Case:
+    forms = "a model. Write package.module:case, path/to/file.py:case, or hf:NAME with --data."
+    return _load(address, Case, forms)
+
+
+def load_candidate(address: str, precision: str | None) -> Candidate:
+    candidate = _load(
+        address, Candidate, "a candidate. Write model.onnx, model.xml or file.py:name."
+    )
+    if precision not in (None, candidate.precision.name):
+        raise UsageError(f"{address} is {candidate.precision.name}, not {precision}.")
+    return candidate
+
+
+def _load(address: str, kind: type[Found], forms: str) -> Found:
+    where, _, name = address.rpartition(":")
+    if not where or not name.isidentifier():
+        raise UsageError(f"{address!r} is not {forms}")
+    sys.path.insert(0, str(Path.cwd()))
+    module_name = _made_importable(Path(where)) if where.endswith(".py") else where
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise UsageError(f"Cannot import {where}: {type(error).__name__}: {error}") from error
+    if where.endswith(".py") and Path(module.__file__ or "").resolve() != Path(where).resolve():
+        raise UsageError(f"Cannot import {where}: the name {module_name} is already taken.")
+
+    found = getattr(module, name, None)
+    if not isinstance(found, kind):
+        others = ", ".join(key for key, value in vars(module).items() if isinstance(value, kind))
+        raise UsageError(
+            f"{where} has no hp.{kind.__name__} named {name!r}. Its {kind.__name__.lower()}s: "
+            f"{others or 'none'}."
+        )
+    return found
+
+
+def _made_importable(file: Path) -> str:
+    """Puts the folder above the file's package on the path, as pytest does. Returns its name."""
+    if not file.is_file():
+        raise UsageError(f"There is no file {file}.")
+    file = file.resolve()
+    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+    sys.path.insert(0, str(root))
+    return ".".join(file.relative_to(root).with_suffix("").parts)

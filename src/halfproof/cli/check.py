@@ -1,0 +1,165 @@
+"""Judge one model's accuracy and speed at one precision."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from halfproof.candidates import BACKENDS
+from halfproof.check.settings import find_settings
+from halfproof.cli.hub_options import (
+    add_hub_arguments,
+    case_from_arguments,
+    reproducing_arguments,
+)
+from halfproof.errors import INTERRUPTED, UsageError
+from halfproof.hardware.precision import PRECISIONS
+from halfproof.lowering import MODES
+from halfproof.record.arguments import limit, positive
+from halfproof.record.document import new_document, to_json
+from halfproof.record.verdicts import Verdict, exit_status
+
+if TYPE_CHECKING:
+    from halfproof.candidates.variant import Variant
+    from halfproof.check.gate import Gated, Policy
+    from halfproof.tasks.case import Case
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="package.module:case, file.py:case or hf:NAME_OR_FOLDER")
+    add("--candidate", help="judge this in place of a cast: model.onnx, model.xml or file.py:name")
+    add("--precision", choices=PRECISIONS, help="default: the plan's, or bf16")
+    add("--mode", choices=MODES, help="default: the plan's, or autocast")
+    add("--backend", choices=BACKENDS, default="native", help="default: native")
+    add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    add("--only", choices=("accuracy", "speed"), help="skip the other check")
+    add("--max-drop", type=limit, help="such as 0.005, or 1%% of FP32; default: 0.01")
+    add("--min-speedup", type=positive, help="default: 1")
+    add("--threads", type=int, help="for the speed check; default: PyTorch's")
+    add("--budget", type=positive, default=60.0, help="seconds for timing; default: 60")
+    add("--json", action="store_true", help="print the results as JSON, and nothing else")
+
+    add = parser.add_argument_group("plans").add_argument
+    add("--plan", metavar="FILE", help="keep the modules that this plan names in FP32")
+    add("--keep-fp32", action="append", default=[], metavar="MODULE", help="repeat it for more")
+    add("--fp32-output", action="append", default=[], metavar="MODULE", help="do not cast back")
+    add("--diagnose", action="store_true", help="find what must stay in FP32, and why")
+    add("--save-plan", metavar="FILE", type=Path, help="where --diagnose writes its plan")
+    add(
+        "--max-experiments", type=int, default=200, metavar="N", help="for --diagnose; default: 200"
+    )
+    add_hub_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from halfproof.check.gate import Policy
+    from halfproof.check.shards import Shard
+    from halfproof.diagnosis.diagnose import run_diagnosis
+    from halfproof.hardware.machine import describe_machine
+    from halfproof.progress import until_interrupted
+    from halfproof.report.render import terminal
+
+    settings, shard = find_settings(Path.cwd()), Shard.from_environment()
+    if args.diagnose and shard.ranks > 1:
+        raise UsageError("--diagnose runs in one process. Start it without torchrun.")
+    if args.diagnose and args.only == "speed":
+        raise UsageError("--diagnose works on accuracy, which --only speed leaves out.")
+    if (path := args.save_plan) and (
+        not args.diagnose or not path.parent.is_dir() or path.is_dir()
+    ):
+        raise UsageError("--save-plan needs --diagnose, and a file in a folder that exists.")
+    # Whatever the user's model prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
+        variant, case = _variant(args), _case(args)
+        diagnose = partial(run_diagnosis, max_experiments=args.max_experiments, progress=True)
+        policy = Policy(
+            settings,
+            args.max_drop,
+            args.min_speedup,
+            diagnose=diagnose if args.diagnose else None,
+            always_diagnose=True,
+            model_arguments=[args.model, *reproducing_arguments(args)],
+            candidate_address=args.candidate,
+            progress=not shard.rank,
+            shard=shard,
+        )
+        steps, complete = until_interrupted(_check(case, variant, args, policy))
+    if shard.rank:
+        return 0 if complete else INTERRUPTED  # the first rank answers for all
+
+    results = [
+        each for step in steps for each in (step.result, step.confirmation) if each is not None
+    ]
+    diagnosis = steps[0].diagnosis if steps else None
+    if diagnosis and len(steps) > 1:
+        diagnosis = replace(diagnosis, speed=steps[1].result)
+    rows = [result.to_dict() for result in results]
+    # A waiver may be for another case, or for the check that --only leaves out.
+    notes = [] if args.only or not complete else list(settings.naming(case.name).unused(rows))
+    document = new_document(describe_machine(), rows, complete=complete, notes=notes)
+    if args.json:
+        print(to_json(document), end="")
+    else:
+        print(
+            terminal(document),
+            *([replace(results[0], diagnosis=None), diagnosis] if diagnosis else results),
+            sep="\n\n",
+        )
+    if diagnosis and diagnosis.plan and args.save_plan:
+        diagnosis.plan.save(args.save_plan)
+    if not complete:
+        return INTERRUPTED
+    return exit_status(Verdict.PASS if result.waiver else result.verdict for result in results)
+
+
+def _variant(args: argparse.Namespace) -> Variant:
+    from halfproof.candidates.variant import Variant
+    from halfproof.cli.addresses import load_candidate
+    from halfproof.lowering.plan import Plan
+
+    plan = None
+    if args.keep_fp32 or args.fp32_output:
+        if args.plan:
+            raise UsageError("Give either --plan, or --keep-fp32 and --fp32-output.")
+        precision, mode = args.precision or "bf16", args.mode or "autocast"
+        plan = Plan(precision, mode, args.keep_fp32, args.fp32_output)
+    elif args.plan:
+        plan = Plan.load(args.plan)
+    subject = args.precision or (plan.precision if plan else "bf16")
+    if args.candidate:
+        subject = load_candidate(args.candidate, args.precision)
+    return Variant.of(subject, args.mode, args.backend, args.device, args.threads, plan)
+
+
+def _case(args: argparse.Namespace) -> Case:
+    from halfproof.cli.addresses import load_case
+
+    if args.model.startswith("hf:"):
+        return case_from_arguments(args.model.removeprefix("hf:"), args)
+    if given := reproducing_arguments(args):
+        raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
+    return load_case(args.model)
+
+
+def _check(
+    case: Case, variant: Variant, args: argparse.Namespace, policy: Policy
+) -> Iterator[Gated]:
+    """Each check as it is finished."""
+    from halfproof.check.gate import Accuracy, Speed, gate
+
+    if args.only != "speed":
+        yield (scored := gate(Accuracy(), case, replace(variant, threads=None), policy))
+        if scored.confirmation is not None:
+            variant = variant.with_plan(scored.diagnosis.plan)
+    if args.only != "accuracy" and not policy.shard.rank:
+        print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
+        yield gate(Speed(budget=args.budget), case, variant, policy)

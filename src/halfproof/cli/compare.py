@@ -1,0 +1,50 @@
+"""Flag what got worse since the baseline. The exit status is 1 if anything did."""
+
+import argparse
+from pathlib import Path
+
+from halfproof.check.settings import find_settings
+from halfproof.errors import UsageError
+from halfproof.record.baseline import is_accepted, read_baseline
+from halfproof.record.compare import compared, in_words
+from halfproof.record.document import load, results_file, to_json, write_whole
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "old", type=Path, metavar="OLD", help="a results.json, its folder, or a folder of past runs"
+    )
+    add("new", type=Path, metavar="NEW", help="the run to judge")
+    add(
+        "--accept",
+        action="store_true",
+        help="record in NEW's results that the rows which changed start a new baseline there",
+    )
+    add("--json", action="store_true", help="print JSON, and nothing else")
+
+
+def run(args: argparse.Namespace) -> int:
+    from halfproof.report.render import terminal_lines
+
+    bands, new = find_settings(Path.cwd()).bands, load(args.new)
+    baseline = read_baseline(args.old, str(args.old), tonight=new)
+    if baseline is None:
+        raise UsageError(f"{args.old} holds no earlier run that passed. Name the file to go by.")
+    if baseline.latest == new and new["run"]["date"]:
+        raise UsageError(f"{args.old} and {args.new} hold the same run. Did the new one start?")
+    judged = compared(new, baseline, bands, accept=args.accept)
+    if args.accept:
+        if not is_accepted(judged):
+            raise UsageError(f"{args.new} fails, or judged nothing, so it cannot be accepted.")
+        try:
+            write_whole(results_file(args.new), to_json(judged))
+        except OSError as error:
+            raise UsageError(f"Cannot record that {args.new} is accepted: {error}") from None
+
+    broken = [("problem", problem) for problem in new["problems"]]
+    broken += [("incomplete", "The new run stopped before its last test.")] * (not new["complete"])
+    comparison = judged["comparison"]
+    comparison["flags"][:0] = [{"kind": kind, "message": message} for kind, message in broken]
+    print(to_json(comparison).rstrip() if args.json else terminal_lines(in_words(comparison)))
+    return 1 if comparison["flags"] else 0

@@ -1,1 +1,0 @@
-"""The subcommands. Each has `add_arguments(parser)` and `run(args)`, and imports torch late."""

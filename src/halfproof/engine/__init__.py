@@ -1,0 +1,1 @@
+"""What users ship: hp.optimize, its kernels and tuning files."""

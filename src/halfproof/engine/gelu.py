@@ -1,0 +1,87 @@
+"""`hp.gelu`: one operator for autograd and torch.compile, over the CPU and CUDA kernels."""
+
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.engine.build import library_problem
+from halfproof.errors import UsageError
+from halfproof.hardware.machine import DTYPES
+
+# Past these, the derivative is 0 or 1 in FP32. The kernels use the same bounds.
+LOWEST, HIGHEST = -9.9, 6.0
+
+
+def gelu(x: Tensor, fast_math: bool = False, *, bias: Tensor | None = None) -> Tensor:
+    """The tanh form of GELU of `x + bias`, computed in FP32 and rounded once to `x`'s dtype.
+
+    `bias` runs along the last dimension. `fast_math` trades the last digit for speed.
+    """
+    if x.dtype not in DTYPES.values():
+        raise UsageError(f"hp.gelu takes FP32, BF16 or FP16, not {x.dtype}.")
+    if bias is not None and (bias.dim() != 1 or bias.shape != x.shape[-1:]):
+        raise UsageError(f"A bias of shape {list(bias.shape)} does not fit x's {list(x.shape)}.")
+    if bias is not None and bias.device != x.device:
+        raise UsageError(f"The bias is on {bias.device}, but x is on {x.device}.")
+    return _gelu(x, bias, fast_math)
+
+
+@torch.library.custom_op("halfproof::gelu", mutates_args=())
+def _gelu(x: Tensor, bias: Tensor | None, fast_math: bool) -> Tensor:
+    return _run(x, bias, None, fast_math)
+
+
+@torch.library.custom_op("halfproof::gelu_backward", mutates_args=())
+def _gelu_backward(x: Tensor, bias: Tensor | None, upstream: Tensor, fast_math: bool) -> Tensor:
+    return _run(x, bias, upstream.to(x.dtype).contiguous(), fast_math)
+
+
+def _run(x: Tensor, bias: Tensor | None, upstream: Tensor | None, fast_math: bool) -> Tensor:
+    x, bias = x.contiguous(), None if bias is None else bias.float().contiguous()
+    if x.is_cuda and find_spec("triton"):
+        from halfproof.engine.gelu_triton import launch
+
+        return launch(x, bias, upstream, fast_math)
+    problem = library_problem() if x.is_cpu else f"it has no kernel for {x.device.type} here"
+    if problem is None:
+        return torch.ops.halfproof.gelu_cpu(x, bias, upstream, fast_math)
+    warnings.warn(f"halfproof: stock GELU runs: {problem}", stacklevel=1)
+    return _stock(x, bias, upstream)
+
+
+def _stock(x: Tensor, bias: Tensor | None, upstream: Tensor | None) -> Tensor:
+    """Clamped, because the stock operators overflow on large inputs."""
+    total = x.float() if bias is None else x + bias
+    clamped = total.clamp(LOWEST, HIGHEST)
+    if upstream is not None:
+        return torch.ops.aten.gelu_backward(upstream.float(), clamped, approximate="tanh").to(
+            x.dtype
+        )
+    y = torch.nn.functional.gelu(clamped, approximate="tanh")
+    return total.where(total > HIGHEST, y).to(x.dtype)
+
+
+def _like_x(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _remember(ctx: Any, inputs: tuple[Tensor, Tensor | None, bool], output: Tensor) -> None:
+    x, bias, ctx.fast_math = inputs
+    ctx.save_for_backward(x, bias)
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    x, bias = ctx.saved_tensors
+    gradient = _gelu_backward(x, bias, upstream, ctx.fast_math)
+    if bias is None or not ctx.needs_input_grad[1]:
+        return gradient, None, None
+    rows = gradient.unsqueeze(0).flatten(0, -2)
+    return gradient, rows.sum(0, dtype=torch.float32).to(bias.dtype), None
+
+
+_gelu.register_fake(_like_x)
+_gelu_backward.register_fake(_like_x)
+_gelu.register_autograd(_backward, setup_context=_remember)

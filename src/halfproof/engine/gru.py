@@ -1,0 +1,114 @@
+"""nn.GRU on the fused kernel in gru.cpp."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from halfproof.engine.panels import DEPTH, to_panels, why_no_panels
+from halfproof.engine.tuned import Tuned, ambient_dtype, is_eager, is_plain
+
+
+class FusedGRU(Tuned, nn.GRU):
+    @staticmethod
+    def why_unavailable(dtype: torch.dtype) -> str | None:
+        return why_no_panels(dtype) or _disagreement_with_stock(dtype)
+
+    def stock_weights(self) -> Sequence[Tensor]:
+        self._update_flat_weights()
+        return self._flat_weights  # type: ignore[return-value]
+
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        data = input.data if isinstance(input, PackedSequence) else input
+        packed = self.packed(data, self._pack) if is_eager() else None
+        # The stock module also knows how to complain about a bad shape.
+        if (
+            packed is None
+            or data.dim() not in (2, 3)
+            or data.shape[-1] != self.input_size
+            or not (hx is None or is_plain(hx, ambient_dtype()))
+        ):
+            return nn.GRU.forward(self, input, hx)
+        return self._run(input, hx, packed)
+
+    def _run(self, input: Any, hx: Tensor | None, packed: list[Tensor]) -> tuple[Any, Tensor]:
+        if isinstance(input, PackedSequence):
+            y, last = self._layers(input.data, input.batch_sizes, hx, input.sorted_indices, packed)
+            return PackedSequence(y, *input[1:]), last
+        if input.dim() == 2:
+            hx = None if hx is None else hx.unsqueeze(1)
+            y, last = self._layers(input, torch.full((len(input),), 1), hx, None, packed)
+            return y, last.squeeze(1)
+        x = input.transpose(0, 1) if self.batch_first else input
+        steps, batch = x.shape[:2]
+        y, last = self._layers(x.flatten(0, 1), torch.full((steps,), batch), hx, None, packed)
+        y = y.unflatten(0, (steps, batch))
+        return y.transpose(0, 1) if self.batch_first else y, last
+
+    def _layers(
+        self,
+        x: Tensor,
+        batch_sizes: Tensor,
+        hx: Tensor | None,
+        order: Tensor | None,
+        packed: list[Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        if hx is not None:
+            self.check_hidden_size(hx, self.get_expected_hidden_size(x, batch_sizes))
+            hx = hx.float().contiguous()
+        return torch.ops.halfproof.gru.default(x, batch_sizes, order, hx, packed, self.hidden_size)
+
+    @torch.no_grad()
+    def _pack(self, dtype: torch.dtype, *weights: Tensor) -> list[Tensor] | None:
+        """None if a weight was replaced by one of another shape, which padding might hide."""
+        directions, hidden = 1 + self.bidirectional, self.hidden_size
+        each = 4 if self.bias else 2  # weights in one direction of one layer
+        packed: list[Tensor] = []
+        for layer in range(self.num_layers):
+            own = weights[layer * directions * each :][: directions * each]
+            inputs = directions * hidden if layer else self.input_size
+            shapes = [(3 * hidden, inputs), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
+            if [weight.shape for weight in own] != shapes[:each] * directions:
+                return None
+            # Each is [directions, 3, hidden, ...], with the gates in the order reset, update, new.
+            from_input, from_state, *biases = (
+                torch.stack(own[kind::each]).unflatten(1, (3, hidden)) for kind in range(each)
+            )
+            biases = biases or [from_state.new_zeros(directions, 3, hidden)] * 2
+            packed += _panels(from_input.to(dtype)), _panels(from_state.to(dtype)), _biases(*biases)
+        return packed
+
+
+def _panels(weights: Tensor) -> Tensor:
+    """From [directions, 3, hidden, inputs]. Each gate is padded to the state's padded width."""
+    return to_panels(F.pad(weights, (0, 0, 0, -weights.shape[2] % DEPTH)).flatten(1, 2))
+
+
+def _biases(from_input: Tensor, from_state: Tensor) -> Tensor:
+    """The new gate's two biases stay apart, because the reset gate scales only the state's."""
+    summed = (from_input + from_state)[:, :2]
+    biases = torch.cat([summed, from_input[:, 2:], from_state[:, 2:]], 1)
+    return F.pad(biases, (0, -biases.shape[2] % DEPTH)).contiguous()
+
+
+@cache
+@torch.inference_mode(False)
+@torch.no_grad()
+def _disagreement_with_stock(dtype: torch.dtype) -> str | None:
+    """The kernel is compiled on the user's machine, so check each build before trusting it."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(0)
+        stock = nn.GRU(37, 45, num_layers=2, bidirectional=True, dtype=torch.float32)
+        x = torch.randn(5, 19, 37, dtype=torch.float32)
+        fused: Any = deepcopy(stock)
+        fused.__class__ = FusedGRU
+        y = fused._run(x, None, fused._pack(dtype, *fused.stock_weights()))[0]
+    error = float((y - stock.double()(x.double())[0]).abs().max())
+    if not error <= (1e-5 if dtype == torch.float32 else 2e-2):
+        return f"the fused GRU failed its self-check here, by {error:.2g}"
+    return None

@@ -1,0 +1,99 @@
+"""The tuned CPU path: a fused GRU and Viterbi, packed linear layers, and autocast for the rest."""
+
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from halfproof.engine.build import library_problem
+from halfproof.engine.crf import CRF
+from halfproof.engine.fusion import fuse
+from halfproof.engine.gru import FusedGRU
+from halfproof.engine.linear import PackedLinear
+from halfproof.engine.tuned import Tuned, is_dense
+from halfproof.engine.tuning import load_tuning
+from halfproof.engine.viterbi import FusedCRF
+from halfproof.engine.writes import claim
+from halfproof.errors import require_one_of
+from halfproof.hardware.machine import DTYPES
+from halfproof.lowering.copies import inference_copy
+from halfproof.lowering.encoders import leave_fast_path
+from halfproof.lowering.forwards import runs_as_defined
+from halfproof.lowering.modes import Lowering, own_floats
+from halfproof.lowering.plan import Plan, require_plan_for
+from halfproof.text import printable
+
+_TUNED: dict[type[nn.Module], type[Tuned]] = {
+    nn.GRU: FusedGRU,
+    nn.Linear: PackedLinear,
+    CRF: FusedCRF,
+}
+
+
+def optimize(
+    model: nn.Module, precision: str, plan: Plan | None = None, tuning: str | Path | None = None
+) -> nn.Module:
+    """A copy of an FP32 model for fast CPU inference. It is what `backend="onednn"` runs.
+
+    The copy has the original's class, attributes and call signature. It takes FP32 inputs or
+    inputs in its own precision, and its weights are frozen. `tuning` is a file from
+    `halfproof tune`: a linear layer runs each size that is listed there its tuned way.
+    """
+    require_one_of("precision", precision, DTYPES)
+    if plan is not None:
+        require_plan_for(plan, precision)
+    layers = {} if tuning is None else load_tuning(tuning)
+    lowering, fallbacks = optimize_in_place(inference_copy(model), DTYPES[precision], plan)
+    for fallback in fallbacks:
+        warnings.warn(printable(f"halfproof: {fallback}"), stacklevel=2)
+    for module in lowering.model.modules():
+        if isinstance(module, PackedLinear):
+            module.tuning = layers
+    return lowering.model
+
+
+def optimize_in_place(
+    copy: nn.Module, dtype: torch.dtype, plan: Plan | None
+) -> tuple[Lowering, tuple[str, ...]]:
+    """Also says where a stock operator stands in for a tuned one, and why."""
+    copy.cpu()
+    fallbacks = {_tune(module, dtype) for module in copy.modules()}
+    for module in copy.modules():
+        fuse(module)
+    if any(isinstance(module, PackedLinear) for module in copy.modules()) and library_problem():
+        fallbacks.add(f"stock attention and residual sums run: {library_problem()}")
+    _freeze(copy)
+    lowering = Lowering(copy, dtype, "autocast")
+    lowering.lower_every_method()
+    if plan:
+        lowering.keep(plan.keep_fp32, plan.fp32_output)
+    return lowering, tuple(sorted(filter(None, fallbacks)))
+
+
+def _freeze(copy: nn.Module) -> None:
+    """Under `no_grad`, a forward pass that differentiates could lose terms. Frozen, it cannot."""
+    for parameter in copy.parameters():
+        if parameter.is_leaf:
+            parameter.requires_grad = False
+        else:  # as in a copy of a TorchScript module
+            parameter.detach_()
+
+
+def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
+    """Gives the module its tuned class, or says why its stock operator will run."""
+    kind = type(module)
+    leave_fast_path(module, ExitStack())
+    if kind not in _TUNED:
+        customised = isinstance(module, tuple(_TUNED)) and not isinstance(module, Tuned)
+        return f"stock {kind.__name__} runs: subclasses are not tuned" if customised else None
+    # Pruning and weight norm recompute a weight in a hook, so it is not worth packing.
+    if module._forward_pre_hooks or not runs_as_defined(module):
+        return f"stock {kind.__name__} runs where its forward pass is hooked or replaced"
+    module.__class__ = _TUNED[kind]
+    if why := _TUNED[kind].why_unavailable(dtype):
+        return f"stock {kind.__name__} runs: {why}"
+    for weight in filter(is_dense, own_floats(module).values()):
+        claim(weight)
+    return None

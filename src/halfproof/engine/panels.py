@@ -1,0 +1,44 @@
+"""Weights laid out for the products in panels.h."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfproof.engine.build import library_problem
+
+PANEL, DEPTH = 64, 32  # as in panels.h
+
+
+def to_panels(weights: Tensor) -> Tensor:
+    """`[..., outputs, inputs]` as zero-padded panels of columns."""
+    outputs, inputs = weights.shape[-2:]
+    panels = F.pad(weights, (0, -inputs % DEPTH, 0, -outputs % PANEL)).unflatten(-2, (-1, PANEL))
+    # BF16 instructions multiply two neighbours along the inner dimension at once.
+    together = 1 if weights.dtype == torch.float32 else 2
+    return panels.unflatten(-1, (-1, together)).transpose(-3, -2).contiguous()
+
+
+def why_no_panels(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float16:
+        return "the fused kernels have no FP16 form"
+    if not torch.backends.mkldnn.enabled:
+        return "oneDNN is switched off"
+    return library_problem() or _wrong_product(dtype)
+
+
+@cache
+def _wrong_product(dtype: torch.dtype) -> str | None:
+    """BRGEMM is internal to PyTorch, so check it on this CPU and release before trusting it."""
+    generator = torch.Generator().manual_seed(0)
+    # Small integers, whose products and sums are exact in BF16.
+    x, weights = (
+        torch.randint(-2, 3, (rows, 45), generator=generator, device="cpu") for rows in (19, 70)
+    )
+    bias = torch.zeros(70, dtype=torch.float32, device="cpu")
+    try:
+        y = torch.ops.halfproof.linear(x.to(dtype), to_panels(weights.to(dtype)), bias, tiled=False)
+    except RuntimeError:
+        return f"oneDNN has no {dtype} micro-kernel on this CPU"
+    return None if torch.equal(y.long(), x @ weights.T) else "its product failed a self-check"

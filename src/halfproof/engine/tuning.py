@@ -1,0 +1,92 @@
+"""The tuning file, and how a linear layer follows it."""
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.data.text import read_text
+from halfproof.engine.algorithms import ALGORITHMS, Multiply, on_threads
+from halfproof.errors import UsageError
+from halfproof.hardware.devices import device_of
+from halfproof.hardware.machine import DTYPES, describe_machine
+from halfproof.text import printable
+
+VERSION = 1
+
+
+@dataclass
+class LayerTuning:
+    """For one shape of weight: the way and thread count, by dtype and number of input rows."""
+
+    choices: dict[tuple[torch.dtype, int], tuple[str, int | None]] = field(default_factory=dict)
+
+    def follow(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor | None]:
+        """The product gives None for a number of rows that has no choice in the weight's dtype."""
+        dtype, prepared = weight.dtype, dict[int, Multiply]()
+
+        def multiply(x: Tensor) -> Tensor | None:
+            rows = x.numel() // x.shape[-1]
+            if (dtype, rows) not in self.choices:
+                return None
+            if rows not in prepared:
+                way, threads = self.choices[dtype, rows]
+                prepared[rows] = on_threads(ALGORITHMS["cpu"][way](weight, bias, rows), threads)
+            return prepared[rows](x.to(dtype))
+
+        return multiply
+
+
+def tuning_document(sizes: Sequence[Mapping[str, Any]], threads: int) -> dict[str, Any]:
+    return {"version": VERSION, "machine": describe_machine(), "threads": threads, "sizes": sizes}
+
+
+def load_tuning(path: str | Path) -> dict[tuple[int, int], LayerTuning]:
+    """By a layer's outputs and inputs. Another machine's file gives a warning and no layers."""
+    try:
+        document = json.loads(read_text(Path(path)))
+        if (version := document["version"]) != VERSION:
+            raise UsageError(f"{path} has version {version!r}, not {VERSION}. Tune again.")
+        layers = _layers(document["sizes"], path)
+        theirs, ours = _identity(document["machine"]), _identity(describe_machine())
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {error.lineno}: {error.msg}.") from None
+    except (KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} is not a file from `halfproof tune`: {error!r}.") from None
+    if differences := [f"{k} {theirs[k]}, not {ours[k]}" for k in ours if theirs[k] != ours[k]]:
+        warnings.warn(
+            printable(
+                f"halfproof: {path} is ignored, as it was tuned on another machine "
+                f"({'; '.join(differences)}). Run `halfproof tune` here."
+            ),
+            stacklevel=3,
+        )
+        return {}
+    return layers
+
+
+def _layers(
+    sizes: Sequence[Mapping[str, Any]], path: str | Path
+) -> dict[tuple[int, int], LayerTuning]:
+    layers = defaultdict[tuple[int, int], LayerTuning](LayerTuning)
+    for size in sizes:
+        if not size["applies"]:
+            continue
+        way, threads = size["way"], size["threads"]
+        valid_threads = threads is None or (isinstance(threads, int) and threads > 0)
+        if way not in ALGORITHMS["cpu"] or not valid_threads:
+            raise UsageError(f"{path}: there is no way {way!r} with threads {threads!r}.")
+        layers[size["m"], size["k"]].choices[DTYPES[size["precision"]], size["n"]] = way, threads
+    return dict(layers)
+
+
+def _identity(machine: Mapping[str, Any]) -> dict[str, Any]:
+    """Only CPU layers follow the file."""
+    facts = {name: machine.get(name) or None for name in device_of("cpu").describe()}
+    return facts | {"torch": machine["versions"]["torch"]}

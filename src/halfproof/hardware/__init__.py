@@ -1,0 +1,1 @@
+"""Precisions, devices, pinned switches and the machine's description."""

@@ -1,0 +1,38 @@
+"""What a check needs of a device. A new kind is a subclass, in a file in devices/."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from time import perf_counter as clock
+from typing import Any
+
+import torch
+
+
+class Device(ABC):
+    def __init__(self, name: torch.device | str) -> None:
+        self.torch = torch.device(name)
+
+    @abstractmethod
+    def computes(self, precision: str) -> bool:
+        """False for a precision that it only emulates."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Its part of a run's `machine`."""
+
+    def is_present(self) -> bool:
+        return (self.torch.index or 0) < torch.get_device_module(self.torch.type).device_count()
+
+    def synchronize(self) -> None:
+        torch.accelerator.synchronize(self.torch)
+
+    def start_timer(self) -> Callable[[], float]:
+        """Returns a function that gives the seconds since now, once the device is done."""
+        self.synchronize()
+        start = clock()
+
+        def stop() -> float:
+            self.synchronize()
+            return clock() - start
+
+        return stop

@@ -1,0 +1,68 @@
+"""The CPU, and which precisions it computes rather than emulates."""
+
+import os
+import platform
+from functools import cache
+from typing import Any
+
+import cpuinfo
+import joblib
+import torch
+
+from halfproof.hardware.device import Device
+
+_INSTRUCTIONS = {
+    "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
+    "fp16": ("avx512_fp16", "amx_fp16", "asimdhp"),
+}
+# Caps under which oneDNN still accepts the precision, but emulates it.
+_BEFORE_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
+
+
+class Cpu(Device):
+    def is_present(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        return None
+
+    def computes(self, precision: str) -> bool:
+        # It takes both the instructions and oneDNN's consent.
+        return precision not in _INSTRUCTIONS or (
+            bool(_instructions(precision))
+            and torch.backends.mkldnn.is_available()
+            and bool(torch.backends.mkldnn.enabled)
+            and getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
+            and _onednn_cap() not in _BEFORE_BF16
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "cpu": _cpu().get("brand_raw") or platform.machine(),
+            "cpu_model": _cpu_model(),
+            "cores": joblib.cpu_count(only_physical_cores=True),
+            "instructions": [name for each in _INSTRUCTIONS for name in _instructions(each)],
+            "native": list(filter(self.computes, _INSTRUCTIONS)),
+            "aten_isa": torch.backends.cpu.get_cpu_capability(),
+            "onednn_max_isa": _onednn_cap(),
+        }
+
+
+def _cpu_model() -> str | None:
+    """Virtual machines give several generations one brand name."""
+    parts = [f"{key} {_cpu()[key]}" for key in ("family", "model") if key in _cpu()]
+    return " ".join(parts) or None
+
+
+def _instructions(precision: str) -> list[str]:
+    return [name for name in _INSTRUCTIONS[precision] if name in _cpu().get("flags", ())]
+
+
+def _onednn_cap() -> str | None:
+    cap = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA")
+    return cap.upper() if cap else None
+
+
+@cache
+def _cpu() -> dict[str, Any]:
+    return dict(cpuinfo.get_cpu_info())

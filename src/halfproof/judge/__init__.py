@@ -1,1 +1,0 @@
-"""Numbers to verdicts. NumPy only."""

@@ -1,1 +1,0 @@
-"""Tuned CPU operators, and the modules that stand in for the stock ones."""

@@ -1,0 +1,3 @@
+"""Makes a copy of a model run in low precision."""
+
+MODES = ("autocast", "cast")

@@ -1,0 +1,107 @@
+"""Makes a copy of a model run in low precision, keeping its class, names and attributes."""
+
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
+from difflib import get_close_matches
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from halfproof.errors import UsageError
+from halfproof.lowering.encoders import leave_fast_path
+from halfproof.lowering.forwards import Autocast, CastInputs, KeptInFp32, method_names
+
+
+class Lowering:
+    """Lowers `model` in place, and remembers its FP32 tensors for the modules that `keep` names.
+
+    At first only a call of the model itself is lowered, just as `torch.autocast` round it would.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype, mode: str) -> None:
+        self.model, self.dtype = model, dtype
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._fp32_state = {module: own_floats(module) for module in model.modules()}
+        self._entry, self._copy = CastInputs if mode == "cast" else Autocast, object()
+        self._lowers_every_method = False
+        if self.dtype == torch.float32:
+            return
+        forward = self._entry(model, "forward", self.dtype, self._copy).install()
+        if mode == "cast":
+            self._cast_state()
+            forward.is_transparent = False  # a method such as `sample` may hand it fresh FP32 noise
+
+    def lower_every_method(self) -> ExitStack:
+        """Lowers the other ways in: `encode`, `generate`, a submodule. Closing it undoes that."""
+        undo = ExitStack()
+        if self.dtype == torch.float32 or self._lowers_every_method:
+            return undo
+        self._lowers_every_method = True
+        undo.callback(setattr, self, "_lowers_every_method", False)
+        for module in _callable_modules(self.model):
+            for name in method_names(module):
+                if module is not self.model or name != "forward":
+                    entry = self._entry(module, name, self.dtype, self._copy)
+                    undo.callback(entry.install().remove)
+        return undo
+
+    def keep(self, names: Collection[str], fp32_output: Collection[str] = ()) -> ExitStack:
+        """Returns those modules to FP32. Closing the result undoes that."""
+        # Descendants are wrapped too: a ModuleList is never called, and a parent may reach past
+        # its child. A module named itself goes by its own entry.
+        output_dtypes = {}
+        for name in sorted(names, key=len):
+            dtype = torch.float32 if name in fp32_output else self.dtype
+            output_dtypes.update(dict.fromkeys(self._named(name).modules(), dtype))
+        # A plan is judged as Plan.apply ships it.
+        undo = self.lower_every_method() if names else ExitStack()
+        for name, module in self._modules.items():
+            if any(kept.startswith(f"{name}." if name else "") for kept in names):
+                leave_fast_path(module, undo)
+        for module, dtype in output_dtypes.items():
+            undo.callback(_set_state, module, own_floats(module))
+            _set_state(module, self._fp32_state[module])
+            for name in method_names(module):
+                undo.callback(KeptInFp32(module, name, dtype, self._copy).install().remove)
+        return undo
+
+    def _named(self, name: str) -> nn.Module:
+        if name not in self._modules:
+            close = get_close_matches(name, self._modules, n=1)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            raise UsageError(f"The plan keeps {name!r}, but the model has no such module.{hint}")
+        return self._modules[name]
+
+    def _cast_state(self) -> None:
+        lowered: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
+        for module, state in self._fp32_state.items():
+            for tensor in state.values():
+                if tensor not in lowered:
+                    lowered[tensor] = tensor.detach().to(self.dtype)
+                    if isinstance(tensor, nn.Parameter):
+                        lowered[tensor] = nn.Parameter(lowered[tensor], tensor.requires_grad)
+            _set_state(module, {name: lowered[tensor] for name, tensor in state.items()})
+
+
+def own_floats(module: nn.Module) -> dict[str, Tensor]:
+    """The floating-point parameters and buffers that belong to this module, not its children."""
+    state = (
+        *module.named_parameters(recurse=False, remove_duplicate=False),
+        *module.named_buffers(recurse=False, remove_duplicate=False),
+    )
+    return {name: tensor for name, tensor in state if tensor.is_floating_point()}
+
+
+def _callable_modules(model: nn.Module) -> list[nn.Module]:
+    """Reading a parametrized weight calls modules too, but must give the weight as it is."""
+    lists = (module for module in model.modules() if isinstance(module, ParametrizationList))
+    parametrizations = {part for each in lists for part in each.modules()}
+    return [module for module in model.modules() if module not in parametrizations]
+
+
+def _set_state(module: nn.Module, state: Mapping[str, Tensor]) -> None:
+    for name, tensor in state.items():
+        setattr(module, name, tensor)
+    if isinstance(module, nn.RNNBase):
+        module.flatten_parameters()

@@ -1,0 +1,94 @@
+"""Which modules stay in FP32 while the rest of a model runs in low precision."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import nn
+
+from halfproof.errors import UsageError, require_one_of
+from halfproof.hardware.machine import DTYPES
+from halfproof.lowering import MODES
+from halfproof.lowering.copies import inference_copy
+from halfproof.lowering.modes import Lowering
+
+SCHEMA = 1
+PLANNED_PRECISIONS = ("bf16", "fp16")
+_LARGEST_FILE = 10 * 2**20
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Module names are those of `model.named_modules()`.
+
+    A kept module has its FP32 weights, runs with autocast off and upcasts its floating inputs.
+    It casts its output back, unless it is also in `fp32_output`.
+    """
+
+    precision: str
+    mode: str = "autocast"
+    keep_fp32: Sequence[str] = ()
+    fp32_output: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        require_one_of("precision for a plan", self.precision, PLANNED_PRECISIONS)
+        require_one_of("mode", self.mode, MODES)
+        for field in ("keep_fp32", "fp32_output"):
+            names = getattr(self, field)
+            if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+                raise UsageError(f"{field} must be a list of module names, not {names!r}.")
+            object.__setattr__(self, field, list(dict.fromkeys(names)))
+        if stray := [name for name in self.fp32_output if name not in self.keep_fp32]:
+            raise UsageError(f"fp32_output names {stray[0]!r}, which is not in keep_fp32.")
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        """A mixed-precision copy of the FP32 model. Call it with the same FP32 inputs."""
+        lowering = Lowering(inference_copy(model), DTYPES[self.precision], self.mode)
+        lowering.lower_every_method()
+        lowering.keep(self.keep_fp32, self.fp32_output)
+        return lowering.model
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"schema": SCHEMA, **asdict(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        try:
+            Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise UsageError(f"Cannot write the plan {path}: {error}") from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            if Path(path).stat().st_size > _LARGEST_FILE:
+                raise UsageError(f"a plan is at most {_LARGEST_FILE >> 20} MB.")
+            return cls._from_dict(json.loads(Path(path).read_bytes()))
+        except (OSError, ValueError, RecursionError) as error:
+            raise UsageError(f"Cannot read the plan {path}: {error}") from error
+
+    @classmethod
+    def _from_dict(cls, stored: Any) -> Self:
+        keys = ["precision", "mode", "keep_fp32", "fp32_output"]
+        if not isinstance(stored, dict) or "schema" not in stored:
+            raise UsageError('it is not a JSON object with a "schema".')
+        if stored["schema"] != SCHEMA:
+            raise UsageError(
+                f"it has schema {stored['schema']!r}, and this halfproof reads {SCHEMA}. "
+                "If a newer halfproof wrote it, upgrade."
+            )
+        if odd := sorted(set(stored) ^ {"schema", *keys}):
+            raise UsageError(f"the key {odd[0]!r} is {'missing' if odd[0] in keys else 'unknown'}.")
+        return cls(**{key: stored[key] for key in keys})
+
+
+def require_plan_for(plan: object, precision: str, mode: str | None = None) -> None:
+    if not isinstance(plan, Plan):
+        raise UsageError(f"plan must be an hp.Plan, not {plan!r}. hp.Plan.load reads a file.")
+    if (plan.precision, plan.mode) != (precision, mode or plan.mode):
+        raise UsageError(
+            f"The plan is for {plan.precision} in {plan.mode} mode, not {precision} in "
+            f"{mode or plan.mode} mode."
+        )

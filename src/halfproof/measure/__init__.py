@@ -1,1 +1,0 @@
-"""Runs the prepared models: predictions, timings, and the audit of what precision really ran."""

@@ -1,0 +1,145 @@
+"""A convolution's operands, its call into PyTorch, and its float64 reference."""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfproof.operators.kernel_names import run_and_name
+from halfproof.operators.operands import RESULT_COPIES, filled, sample_sizes, spread, take
+from halfproof.operators.shapes import Convolution
+from halfproof.operators.sums import Sums
+
+# Of three tensors, each direction computes one from the other two. Their leading axes are the
+# batch (n), the group (g), and within a group the input (c) and output (k) channels.
+_AXES = {"x": "ngc", "weight": "gkc", "y": "ngk"}
+_RESULT = {"forward": "y", "backward-data": "x", "backward-filter": "weight"}
+
+
+class ConvolutionRun:
+    """In the backward directions, "y" is the upstream gradient."""
+
+    def __init__(self, op: Convolution, dtype: torch.dtype, device: torch.device) -> None:
+        def tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+            stored = (shape[0], *shape[2:], shape[1]) if op.layout == "NHWC" else shape
+            if name == _RESULT[op.direction]:  # only its shape and layout are read
+                values = torch.empty(stored, dtype=dtype, device=device)
+            else:
+                values = filled(stored, dtype, device, seed, op.values)
+            return values.movedim(-1, 1) if op.layout == "NHWC" else values
+
+        self.op, self.dtype, self.device = op, dtype, device
+        self.tensors = {
+            "x": tensor("x", op.input, seed=1),
+            "weight": tensor("weight", op.filter, seed=2),
+            "y": tensor("y", op.output, seed=3),
+        }
+        # PyTorch only cross-correlates. A fixed filter is flipped once, outside the timing.
+        self._weight = self._flipped(self.tensors["weight"])
+        self._geometry = op.stride, op.pad, op.dilation, False, [0] * len(op.pad), op.groups
+
+    @staticmethod
+    def elements_held(op: Convolution) -> int:
+        copies = 2 if op.layout == "NCHW" else 1  # oneDNN copies those into its own layout
+        return op.elements * copies + 2 * prod(op.filter)
+
+    @staticmethod
+    def reference_elements(op: Convolution) -> int:
+        return _reference_cost(op, _sample_counts(op))[1]
+
+    def __call__(self) -> Tensor:
+        x, y, direction = self.tensors["x"], self.tensors["y"], self.op.direction
+        if direction == "forward":
+            return torch.convolution(x, self._weight, None, *self._geometry)
+        wanted = [direction == "backward-data", direction == "backward-filter", False]
+        dx, dw, _ = torch.ops.aten.convolution_backward(
+            y, x, self._weight, None, *self._geometry, wanted
+        )
+        return dx if direction == "backward-data" else self._flipped(dw)
+
+    def run_and_name(self) -> tuple[Tensor, str]:
+        x = self.tensors["x"]
+        backend = torch._C._select_conv_backend(x, self._weight, None, *self._geometry)
+        result, kernels = run_and_name(self, self.device)
+        if backend.name.startswith("Slow"):
+            return result, f"PyTorch {backend.name}"
+        return result, kernels or backend.name
+
+    def known_roundings(self, kernel: str) -> int:
+        """PyTorch's own kernels keep a gradient's running total in the output's dtype."""
+        if self.dtype == torch.float32 or not kernel.startswith("PyTorch Slow"):
+            return 0
+        steps = {"backward-data": prod(self.op.filter[2:]), "backward-filter": self.op.input[0]}
+        return steps.get(self.op.direction, 0)
+
+    def sums(self, result: Tensor) -> Sums:
+        op, wanted = self.op, _RESULT[self.op.direction]
+        sizes, counts = _sizes(op), _sample_counts(op)
+        places = {axis: spread(sizes[axis], count) for axis, count in counts.items()}
+
+        def sampled(name: str, tensor: Tensor) -> Tensor:
+            grouped = tensor.unflatten(_AXES[name].index("g"), (op.groups, -1))
+            return take(grouped, *(places.get(axis) for axis in _AXES[name]))
+
+        found = sampled(wanted, result)
+        operands = {name: sampled(name, t) for name, t in self.tensors.items() if name != wanted}
+        squares = {name: tensor**2 for name, tensor in operands.items()}
+        (summed,) = sizes.keys() - counts.keys()
+        return Sums(
+            found=found,
+            exact=_by_taps(op, operands | {wanted: torch.zeros_like(found)}),
+            norm=_by_taps(op, squares | {wanted: torch.zeros_like(found)}).sqrt(),
+            terms=sizes[summed] * prod((op.output if wanted == "weight" else op.filter)[2:]),
+            places=[places[axis] for axis in _AXES[wanted]],
+            axes=", ".join([*_AXES[wanted], "..."]),
+            equal_terms=op.values[0] == op.values[1],
+        )
+
+    def _flipped(self, weight: Tensor) -> Tensor:
+        return weight.flip(list(range(2, weight.dim()))) if self.op.flip else weight
+
+
+def _by_taps(op: Convolution, tensors: dict[str, Tensor]) -> Tensor:
+    """The definition, one filter tap at a time. It shares no code with any convolution kernel."""
+    x = F.pad(tensors["x"], [side for pad in reversed(op.pad) for side in (pad, pad)])
+    y = tensors["y"]
+    for tap in product(*map(range, op.filter[2:])):
+        axes = zip(tap, op.dilation, op.stride, op.output[2:], strict=True)
+        window = _at(x, [slice(t * d, t * d + (size - 1) * s + 1, s) for t, d, s, size in axes])
+        weight = _at(tensors["weight"], [-1 - t if op.flip else t for t in tap])
+        if op.direction == "forward":
+            y += torch.einsum("ngc...,gkc->ngk...", window, weight)
+        elif op.direction == "backward-data":
+            window += torch.einsum("ngk...,gkc->ngc...", y, weight)
+        else:
+            weight += torch.einsum("ngk...,ngc...->gkc", y, window)
+    unpadded = _at(x, [slice(p, p + size) for p, size in zip(op.pad, op.input[2:], strict=True)])
+    return (tensors | {"x": unpadded})[_RESULT[op.direction]]
+
+
+def _at(tensor: Tensor, trailing: list[Any]) -> Tensor:
+    return tensor[..., *trailing]
+
+
+def _sizes(op: Convolution) -> dict[str, int]:
+    return {"n": op.input[0], "g": op.groups, "k": op.filter[0] // op.groups, "c": op.filter[1]}
+
+
+def _sample_counts(op: Convolution) -> dict[str, int]:
+    """How many to check along each leading axis of the result. Every position is checked."""
+    free = {axis: _sizes(op)[axis] for axis in _AXES[_RESULT[op.direction]]}
+    return sample_sizes(free, lambda **counts: _reference_cost(op, counts))
+
+
+def _reference_cost(op: Convolution, counts: dict[str, int]) -> tuple[int, int]:
+    n, g, k, c = (_sizes(op) | counts).values()
+    padded = prod(size + 2 * pad for size, pad in zip(op.input[2:], op.pad, strict=True))
+    positions, taps = prod(op.output[2:]), prod(op.filter[2:])
+    # Each tap also copies a window, which costs about as much as 8 more channels.
+    work = n * g * (k + 8) * (c + 8) * positions * taps
+    elements = {"x": n * c * padded, "weight": k * c * taps, "y": n * k * positions}
+    elements[_RESULT[op.direction]] *= RESULT_COPIES
+    return work, g * sum(elements.values())

@@ -1,0 +1,30 @@
+"""Times other functions in turn with an activation, on the same input."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from statistics import median
+from typing import Any
+
+from torch import Tensor
+
+from halfproof.check.race import Stopwatch, warm_up
+
+_ROUNDS = 6
+
+
+def time_rivals(functions: Mapping[str, Callable[[Tensor], Tensor]], x: Tensor) -> dict[str, Any]:
+    """The result's fields: each function's median seconds, and a warning for one that raises."""
+    stopwatches, warnings = {}, []
+    for name, function in functions.items():
+        try:
+            warm_up(watch := Stopwatch(partial(function, x), x.device))
+        except Exception as error:
+            warnings.append(f"{name} is not timed: {str(error).splitlines()[0]}")
+        else:
+            stopwatches[name] = watch
+    samples: dict[str, list[float]] = {name: [] for name in stopwatches}
+    for number in range(_ROUNDS):
+        for name in list(stopwatches)[:: -1 if number % 2 else 1]:
+            samples[name].append(stopwatches[name].sample())
+    seconds = {name: median(samples[name]) if name in samples else None for name in functions}
+    return {"rivals": seconds, "warnings": tuple(warnings)}

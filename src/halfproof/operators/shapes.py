@@ -1,0 +1,190 @@
+"""A GEMM or a convolution, as a case file lists it. No torch."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar, Self
+
+from halfproof.errors import UsageError, require_one_of
+
+DIRECTIONS = ("forward", "backward-data", "backward-filter")
+LAYOUTS = ("NCHW", "NHWC")
+_LARGEST_SIZE = 2**31 - 1  # as in cuDNN and rocBLAS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    op: ClassVar[str]
+
+    label: str = ""
+    listed_type: str | None = None  # what the file asks for. The precision is the run's choice
+    unsupported: str | None = None  # why it is listed, but never run
+    notes: tuple[str, ...] = ()  # where the run departs from the file
+    cut_from: int | None = None  # the listed size's flops, if this is a smaller stand-in
+
+    @property
+    def flops(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def summary(self) -> str:
+        raise NotImplementedError
+
+    def _halved(self) -> Self:
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        cut = "(cut)" if self.cut_from else ""
+        return " ".join(filter(None, (self.label, self.summary, cut)))
+
+    def cut_to(self, flops: float) -> Self:
+        """With a smaller batch, as far as that goes, and marked as cut."""
+        cut = self
+        while cut.flops > flops and (half := cut._halved()) != cut:
+            cut = half
+        return self if cut is self else replace(cut, cut_from=self.cut_from or self.flops)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"op": self.op, **asdict(self), "flops": self.flops}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Shape):
+    """`C[m, n] = alpha op(A)[m, k] op(B)[k, n] + beta C`, column-major, `batch` times.
+
+    `nn.Linear(k, m)` on `n` rows is "TN", with the weight as A.
+    """
+
+    op = "gemm"
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    transpose: str = "NN"
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("m", "n", "k", "batch"):
+            _require_sizes(name, getattr(self, name))
+        require_one_of("transpose", self.transpose, ("NN", "NT", "TN", "TT"))
+        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
+            raise UsageError(f"alpha and beta must be finite, not {self.alpha} and {self.beta}.")
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batch * self.m * self.n * self.k
+
+    @property
+    def elements(self) -> int:
+        outputs = self.m * self.n * (2 if self.beta else 1)
+        return self.batch * ((self.m + self.n) * self.k + outputs)
+
+    @property
+    def summary(self) -> str:
+        batch = f" batch {self.batch}" if self.batch > 1 else ""
+        return f"{self.m}x{self.n}x{self.k} {self.transpose}{batch}"
+
+    def _halved(self) -> Self:
+        """k stays, since the length of the sums is what strains a format."""
+        if self.batch > 1:
+            return replace(self, batch=_half(self.batch))
+        if self.m > self.n:
+            return replace(self, m=_half(self.m))
+        return replace(self, n=_half(self.n))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolution(Shape):
+    """Whatever the layout, `input` is [N, C, ...] and `filter` is [K, C / groups, ...]."""
+
+    op = "convolution"
+
+    input: tuple[int, ...]
+    filter: tuple[int, ...]
+    pad: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+    direction: str = "forward"
+    layout: str = "NCHW"
+    flip: bool = False  # a true convolution, where PyTorch's is a cross-correlation
+    algorithm: str | None = None  # asked for. PyTorch cannot pin one
+    values: tuple[float, ...] = (-1.0, 1.0)  # the operands' lowest and highest
+
+    def __post_init__(self) -> None:
+        rank = len(self.input) - 2
+        if rank not in (2, 3) or len(self.filter) != len(self.input):
+            raise UsageError(
+                "The input and the filter must both have 4 dimensions, or both 5, not "
+                f"{len(self.input)} and {len(self.filter)}."
+            )
+        for name, least in (("pad", 0), ("stride", 1), ("dilation", 1)):
+            given = getattr(self, name)
+            if len(given) > rank:
+                raise UsageError(f"{name} has {len(given)} values, for {rank} dimensions.")
+            _require_sizes(name, *given, least=least)
+            object.__setattr__(self, name, (*given, *[least] * (rank - len(given))))
+        _require_sizes("A dimension", *self.input, *self.filter)
+        _require_sizes("groups", self.groups)
+        require_one_of("direction", self.direction, DIRECTIONS)
+        require_one_of("layout", self.layout, LAYOUTS)
+        if self.input[1] != self.filter[1] * self.groups or self.filter[0] % self.groups:
+            raise UsageError(
+                f"The filter {list(self.filter)} does not fit {self.input[1]} input channels "
+                f"in {self.groups} group(s)."
+            )
+        if min(self.output) < 1:
+            raise UsageError(f"The filter {list(self.filter)} is larger than the padded input.")
+        if len(self.values) != 2 or not -math.inf < self.values[0] <= self.values[1] < math.inf:
+            raise UsageError(f"The values must run from low to high, not {list(self.values)}.")
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        axes = self.input[2:], self.filter[2:], self.pad, self.stride, self.dilation
+        extents = (
+            (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+            for size, taps, pad, stride, dilation in zip(*axes, strict=True)
+        )
+        return self.input[0], self.filter[0], *extents
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.output) * math.prod(self.filter[1:])
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, (self.input, self.filter, self.output)))
+
+    @property
+    def summary(self) -> str:
+        words = [self.direction, self.layout, _by(self.input), "by", _by(self.filter)]
+        for name, usual in (("pad", 0), ("stride", 1), ("dilation", 1)):
+            if set(getattr(self, name)) != {usual}:
+                words += [name, _by(getattr(self, name))]
+        words += ["groups", str(self.groups)] * (self.groups > 1)
+        return " ".join(words + ["flipped"] * self.flip)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"output": self.output}
+
+    def _halved(self) -> Self:
+        return replace(self, input=(_half(self.input[0]), *self.input[1:]))
+
+
+Matmul = Gemm | Convolution
+
+
+def _require_sizes(name: str, *sizes: int, least: int = 1) -> None:
+    for size in sizes:
+        if not least <= size <= _LARGEST_SIZE:
+            raise UsageError(f"{name} must be from {least} to {_LARGEST_SIZE:,}, not {size}.")
+
+
+def _half(size: int) -> int:
+    return (size + 1) // 2
+
+
+def _by(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))

@@ -1,0 +1,153 @@
+"""Expands cases into one test for each way to run them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, TypeVar
+
+import pytest
+
+from halfproof.candidates import TESTED_BY_DEFAULT
+from halfproof.candidates.candidate import Candidate
+from halfproof.candidates.native import Native
+from halfproof.candidates.variant import Variant
+from halfproof.errors import UsageError
+from halfproof.hardware.devices import DEVICES, device_of
+from halfproof.hardware.precision import DEFAULT_PRECISIONS, FP32, Precision
+from halfproof.lowering import MODES
+from halfproof.lowering.plan import Plan
+from halfproof.operators.activation import Activation
+from halfproof.operators.check import Op, named_apart
+from halfproof.tasks.case import Case
+
+Choice = TypeVar("Choice")
+
+
+def parametrize(
+    *cases: Case | Op,
+    precisions: Iterable[Precision | str] | None = None,
+    backends: Iterable[str] | None = None,
+    modes: Iterable[str] | None = None,
+    devices: Iterable[str] | None = None,
+    threads: Iterable[int] | None = None,
+    plan: Plan | None = None,
+    candidates: Iterable[Candidate] | None = None,
+) -> pytest.MarkDecorator:
+    """Runs a test's `trial` for each case, precision, backend, mode, device and thread count.
+
+    The defaults are FP32, BF16 and FP16, native and onednn, autocast, and every device present.
+    With a plan, they are the plan's precision and mode. An operator has only the native backend.
+    `candidates` run in place of the default precisions, or beside those that are given.
+    """
+    if not cases or not all(isinstance(case, Case | Op) for case in cases):
+        raise UsageError("hp.parametrize takes one or more hp.Case objects or operators.")
+    present = [kind for kind in DEVICES if device_of(kind).is_present()]
+    brought = _listed("candidates", candidates) or []
+    if not all(isinstance(candidate, Candidate) for candidate in brought):
+        raise UsageError("candidates must be a list of hp.Candidate objects.")
+    if len({(each.name, each.precision.name) for each in brought}) < len(brought):
+        raise UsageError("Two candidates have one name and precision. Each row needs its own.")
+    asks_for_backends = precisions is not None or backends or modes or plan or not brought
+    usual = [plan.precision] if plan else DEFAULT_PRECISIONS
+    matrix = Matrix(
+        cases,
+        (_listed("precisions", precisions) or usual) if asks_for_backends else (),
+        _listed("backends", backends),
+        _listed("modes", modes) or [None],
+        _listed("devices", devices) or present,
+        _listed("threads", threads) or [None],
+        plan,
+        brought,
+    )
+    return pytest.mark.halfproof(matrix=matrix)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    cases: Sequence[Case | Op]
+    precisions: Sequence[Precision | str]
+    backends: Sequence[str] | None
+    modes: Sequence[str | None]
+    devices: Sequence[str]
+    threads: Sequence[int | None]
+    plan: Plan | None
+    candidates: Sequence[Candidate]
+
+    @property
+    def marks(self) -> set[str]:
+        """Those of precisions that the user defined are not registered yet."""
+        precisions = (*self.precisions, *(each.precision for each in self.candidates))
+        return {each.name for each in precisions if isinstance(each, Precision)}
+
+    def parameters(self, selected_backends: Sequence[str] | None) -> Iterator[Any]:
+        """`selected_backends` replaces the default backends, and narrows a test's own list."""
+        backends = self.backends or selected_backends or TESTED_BY_DEFAULT
+        backends = [name for name in backends if name in (selected_backends or backends)]
+        choices = product(self.precisions, self.modes, backends, self.devices, self.threads)
+        variants: dict[str, Variant] = {}
+        for choice in choices:
+            variant = Variant.of(*choice, plan=self.plan)
+            if _can_run(variant) or len(backends) == 1:
+                variants.setdefault(_identifier(variant), variant)
+        for candidate, device, threads in product(self.candidates, self.devices, self.threads):
+            variant = Variant(candidate, device, threads)
+            if _can_run(variant) or len(self.devices) == 1:
+                variants.setdefault(_identifier(variant), variant)
+        cases = [case for case in self.cases if isinstance(case, Case)]
+        for case, (identifier, variant) in product(cases, variants.items()):
+            yield _parameter(case, variant, identifier)
+
+        ops = named_apart([op for op in self.cases if not isinstance(op, Case)])
+        native = dict.fromkeys(
+            (v.precision, v.device, v.threads)
+            for v in variants.values()
+            if isinstance(v.candidate, Native)
+        )
+        for op, (precision, device, threads) in product(ops, native):
+            if precision != "fp32" or not isinstance(op, Activation):
+                identifier = f"{precision}-{device}" + (f"-{threads}t" if threads else "")
+                yield _parameter(
+                    op, Variant.of(precision, device=device, threads=threads), identifier
+                )
+
+
+def _can_run(variant: Variant) -> bool:
+    return variant.device_type in variant.candidate.devices
+
+
+def _parameter(subject: Case | Op, variant: Variant, identifier: str) -> Any:
+    marks = [getattr(pytest.mark, name) for name in (variant.precision, variant.device_type)]
+    name = (
+        subject.name
+        if isinstance(subject, Case)
+        else re.sub(r"[ ()#]+", "-", subject.name).rstrip("-")
+    )
+    return pytest.param((subject, variant), id=f"{name}-{identifier}", marks=marks)
+
+
+def _identifier(variant: Variant) -> str:
+    """Leaves out what makes no difference, so that such variants collapse into one test."""
+    candidate = variant.candidate
+    has_mode = candidate.precision.dtype != FP32.dtype and candidate.reported_mode in MODES
+    has_threads = variant.threads and variant.device_type == "cpu"
+    parts = (
+        variant.precision,
+        candidate.name,
+        has_mode and candidate.mode,
+        variant.device,
+        has_threads and f"{variant.threads}t",
+        candidate.plan and "plan",
+    )
+    return "-".join(str(part) for part in parts if part)
+
+
+def _listed(name: str, given: Iterable[Choice] | None) -> list[Any] | None:
+    if given is None:
+        return None
+    choices = [given] if isinstance(given, str | int | Precision | Candidate) else list(given)
+    if not choices:
+        raise UsageError(f"hp.parametrize was given no {name}, so nothing would be tested.")
+    return choices

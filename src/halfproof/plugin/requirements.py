@@ -1,0 +1,85 @@
+"""--halfproof-require: a run that proved too little must not be green."""
+
+import os
+import re
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from halfproof.hardware.devices import DEVICES
+from halfproof.hardware.precision import PRECISIONS
+from halfproof.plugin.rows import TIMED
+from halfproof.plugin.scopes import marks_asked_for
+from halfproof.record.document import Row, device_kind, is_timed, judged
+from halfproof.record.headline import why_skipped
+from halfproof.record.verdicts import Cause, Verdict
+
+BASELINE, NONE = "baseline", "none"
+REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE, NONE)
+
+
+class Requirements:
+    def __init__(self, options: Namespace) -> None:
+        names = dict.fromkeys(options.halfproof_require)
+        self._names = [name for name in names if name not in (BASELINE, NONE)]
+        # In CI nobody reads a skip, so -m bf16 there asks for hardware that can time BF16.
+        implied = marks_asked_for(options.markexpr) if _in_ci() and NONE not in names else set()
+        self._lacking_hardware: dict[str, list[Row]] = {
+            name: [] for name in PRECISIONS if name in implied and name not in names
+        }
+        self._gaps: list[tuple[Collection[str], str]] = []  # (a test's markers, what happened)
+
+    def observe(
+        self, report: pytest.TestReport, marks: Collection[str], rows: Sequence[Row]
+    ) -> None:
+        gaps = [row["cause"] for row in rows if _leaves_a_gap(row)]
+        ended_on_a_row = any(row["verdict"] != Verdict.PASS for row in rows)
+        if gaps or (report.skipped and not ended_on_a_row):
+            what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
+            self._gaps.append((marks, what))
+        for row in rows:
+            if row["cause"] == Cause.NO_HARDWARE and (is_timed(row) or TIMED in marks):
+                self._lacking_hardware.get(row["precision"], []).append(row)
+
+    def miss(self, what: str, marks: Collection[str] = REQUIRABLE) -> None:
+        """Tests that were never collected may have had any precision and device."""
+        self._gaps.append((marks, what))
+
+    def unmet(self, rows: Sequence[Row], machine: Mapping[str, Any]) -> Iterator[str]:
+        proven = {name for row in judged(rows) for name in (row["precision"], device_kind(row))}
+        for name in self._names:
+            if gaps := [what for marks, what in self._gaps if name in marks]:
+                yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."
+            elif name not in proven:
+                yield f"{name} is required, but no test judged it."
+        for name, skipped in self._lacking_hardware.items():
+            if skipped:
+                yield (
+                    f"CI is set and -m asks for {name}, but its speed was not judged: "
+                    f"{why_skipped(skipped, machine)}. Run on hardware with native "
+                    f"{name.upper()}, or accept that with --halfproof-require={NONE}."
+                )
+
+
+def _in_ci() -> bool:
+    return os.environ.get("CI", "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def and_more(listed: Sequence[str]) -> str:
+    return f", and {len(listed) - 1} more" if len(listed) > 1 else ""
+
+
+def _leaves_a_gap(row: Row) -> bool:
+    """A list of operators may rightly have some that are too large, or for another device."""
+    excused = (Cause.OVER_BUDGET, Cause.UNAVAILABLE) if row["kind"] == "op" else ()
+    return row["verdict"] == Verdict.SKIPPED and row["cause"] not in excused
+
+
+def holds_trials(path: Path) -> bool:
+    """Whether a test file or folder that was not imported seems to use the `trial` fixture."""
+    files = filter(Path.is_file, [path, *path.rglob("*.py")])
+    sources = (file.read_bytes() for file in files)
+    return any(b"halfproof" in source and re.search(rb"\btrial\b", source) for source in sources)

@@ -1,0 +1,56 @@
+"""The options that reach only some tests, and what a report must say of them."""
+
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+
+from halfproof.record.document import Row, device_kind
+
+
+def speed_limit(options: Namespace, trial: Row) -> float | None:
+    """The last --halfproof-min-speedup whose scope covers the trial."""
+    ratios = [ratio for scope, ratio in options.halfproof_min_speedup if _covers(scope, trial)]
+    return ratios[-1] if ratios else None
+
+
+def unused_speed_limits(options: Namespace, rows: Sequence[Row]) -> Iterator[str]:
+    for scope, ratio in options.halfproof_min_speedup:
+        if scope and not any(_covers(scope, row) for row in rows if row["kind"] == "speed"):
+            option = f"--halfproof-min-speedup={','.join(scope)}={ratio:g}"
+            yield f"{option} matches no model's speed test in this run."
+
+
+def narrowing(options: Namespace) -> Iterator[str]:
+    """Or a rerun of one test would read as the whole gate."""
+    words = ["-k", options.keyword] if options.keyword else []
+    for test in options.deselect or ():
+        words += "--deselect", test
+    for flag in ("lf", "stepwise"):  # their plugin may be switched off
+        words += [f"--{flag}"] * bool(getattr(options, flag, False))
+    if options.halfproof_backend:
+        words += "--halfproof-backend", ",".join(options.halfproof_backend)
+    if words:
+        yield f"This run has only the tests selected by {shlex.join(words)}."
+
+
+def marks_asked_for(expression: str) -> set[str]:
+    """The names in a -m expression that are not negated."""
+    asked, brackets, negated = set(), [False], False
+    for token in re.findall(r"[()]|[^\s()]+", expression):
+        if token == "not":
+            negated = not negated
+            continue
+        if token == "(":
+            brackets.append(negated)
+        elif token == ")":
+            brackets = brackets[:-1] or [False]  # pytest refuses an unmatched one later
+        elif token not in ("and", "or") and not negated:
+            asked.add(token)
+        negated = brackets[-1]
+    return asked
+
+
+def _covers(scope: Sequence[str], trial: Row) -> bool:
+    names = {trial[part] for part in ("case", "precision", "backend", "device")}
+    return set(scope) <= names | {device_kind(trial)}

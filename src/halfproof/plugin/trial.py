@@ -1,0 +1,156 @@
+"""What a test receives as `trial`."""
+
+import shlex
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pytest
+import torch
+
+from halfproof.candidates.variant import Variant
+from halfproof.check.gate import Accuracy, Policy, Speed, gate
+from halfproof.check.reproduce import AnyResult
+from halfproof.check.speed import DEFAULT_BUDGET
+from halfproof.diagnosis.diagnose import run_diagnosis
+from halfproof.lowering.plan import Plan
+from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS
+from halfproof.operators.check import Op, check_op
+from halfproof.plugin.benchmarks import publish
+from halfproof.plugin.rows import record, settings_of
+from halfproof.plugin.scopes import speed_limit
+from halfproof.record.limits import Limit
+from halfproof.record.rows import AccuracyResult, OpResult, SpeedResult
+from halfproof.record.verdicts import Cause, Verdict
+from halfproof.tasks.case import Case
+from halfproof.text import printable
+
+
+class Trial:
+    """One case, run one way. Its assertions record a row, then pass, fail or skip the test."""
+
+    def __init__(self, case: Case, variant: Variant, item: pytest.Item) -> None:
+        self.case, self.candidate = case, variant.candidate
+        self.precision, self.mode = variant.precision, self.candidate.mode
+        self.backend, self.device, self.threads = (
+            self.candidate.name,
+            variant.device,
+            variant.threads,
+        )
+        self._variant, self._item = variant, item
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.case.name} at {self.precision}>"
+
+    def assert_accuracy(
+        self, max_drop: Limit = 0.01, *, plan: Plan | None = None
+    ) -> AccuracyResult:
+        __tracebackhide__ = True
+        return _conclude(self._gate(Accuracy(max_drop), plan), self._item)
+
+    def assert_speedup(
+        self,
+        benchmark: Any,
+        min_speedup: float = 1.0,
+        *,
+        plan: Plan | None = None,
+        budget: float = DEFAULT_BUDGET,
+    ) -> SpeedResult:
+        __tracebackhide__ = True
+        result = self._gate(Speed(min_speedup, budget, benchmark.enabled), plan)
+        if result.samples or not benchmark.enabled:
+            publish(benchmark, result.to_dict())
+        return _conclude(result, self._item)
+
+    def _gate(self, check: Accuracy | Speed, plan: Plan | None) -> Any:
+        options, variant = self._item.config.option, self._variant
+        if plan is not None:
+            mode = (
+                None if self.mode == "autocast" else self.mode
+            )  # the default gives way to the plan
+            subject = self.candidate if self.candidate.is_brought else self.candidate.precision
+            variant = Variant.of(subject, mode, self.backend, self.device, self.threads, plan)
+        policy = replace(
+            _policy(self._item),
+            max_drop=options.halfproof_max_drop,
+            min_speedup=speed_limit(options, variant.names(self.case.name)),
+            diagnose=run_diagnosis if options.halfproof_diagnose else None,
+        )
+        return gate(check, self.case, variant, policy).result
+
+
+class OpTrial:
+    """One operator at one precision. Its assertions work as a `Trial`'s do."""
+
+    def __init__(self, op: Op, variant: Variant, item: pytest.Item) -> None:
+        self.op, self.precision = op, variant.precision
+        self.backend, self.device, self.threads = (
+            variant.candidate.name,
+            variant.device,
+            variant.threads,
+        )
+        self._variant, self._item = variant, item
+        self._check = partial(
+            check_op, op, self.precision, device=self.device, threads=self.threads
+        )
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.op.name} at {self.precision}>"
+
+    def assert_accuracy(
+        self, *, budget: float = DEFAULT_SECONDS, memory: float = DEFAULT_GIGABYTES
+    ) -> OpResult:
+        __tracebackhide__ = True
+        return _conclude(self._settled(self._check(budget=budget, memory=memory)), self._item)
+
+    def assert_speedup(
+        self,
+        benchmark: Any,
+        min_speedup: float | None = None,
+        *,
+        budget: float = DEFAULT_SECONDS,
+        memory: float = DEFAULT_GIGABYTES,
+    ) -> OpResult:
+        """Asserts that it is right, then times it. With no `min_speedup`, that is not judged."""
+        __tracebackhide__ = True
+        settings, trial = settings_of(self._item.config), self._variant.names(self.op.name)
+        # A limit that is meant for models would be wrong for most shapes.
+        min_speedup = settings.limit("min-speedup", trial, by_name_only=True) or min_speedup
+        if benchmark.enabled:
+            result = self._check(timed=True, min_speedup=min_speedup, budget=budget, memory=memory)
+        else:
+            result = replace(self._check(budget=budget, memory=memory), mode="speed")
+            if result.verdict == Verdict.PASS:
+                reason = f"{result.reason} Timing is off."
+                # As a timed night's row has them, so that the two pair up.
+                threads = self.threads or torch.get_num_threads()
+                result = replace(
+                    result,
+                    verdict=Verdict.SKIPPED,
+                    cause=Cause.NOT_TIMED,
+                    reason=reason,
+                    threads=threads,
+                )
+        if result.samples or not benchmark.enabled:
+            publish(benchmark, result.to_dict())
+        return _conclude(self._settled(result), self._item)
+
+    def _settled(self, result: OpResult) -> OpResult:
+        return _policy(self._item).settle(result)
+
+
+def _policy(item: pytest.Item) -> Policy:
+    return Policy(settings_of(item.config), rerun=shlex.join(["pytest", item.nodeid]))
+
+
+def _conclude(result: AnyResult, item: pytest.Item) -> AnyResult:
+    __tracebackhide__ = True
+    record(item, result.to_dict())
+    if result.verdict == Verdict.SKIPPED:
+        pytest.skip(printable(f"{result.cause}: {result.reason}"))
+    allowed = item.config.getoption("halfproof_allow_inconclusive")
+    if result.waiver or (result.verdict == Verdict.INCONCLUSIVE and allowed):
+        pytest.xfail(str(result))
+    if result.verdict != Verdict.PASS:
+        pytest.fail(str(result), pytrace=False)
+    return result

@@ -1,0 +1,1 @@
+"""Verdicts, rows, results.json, settings and baselines. No torch."""

@@ -1,0 +1,65 @@
+"""The verdicts, their causes, and how they rank."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    """Listed from the most serious down."""
+
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    PASS = "pass"
+    SKIPPED = "skipped"
+
+
+class Cause(StrEnum):
+    NONDETERMINISTIC = "nondeterministic"
+    ERROR = "error"
+    NONFINITE = "nonfinite"
+    NOT_LOW_PRECISION = "not-low-precision"
+    ACCURACY = "accuracy"
+    SLOW = "slow"
+
+    TOO_FEW_EXAMPLES = "too-few-examples"
+    AT_CHANCE = "at-chance"
+    UNCOUNTED_WORK = "uncounted-work"
+    NOISY = "noisy"
+
+    NO_HARDWARE = "no-hardware"
+    UNAVAILABLE = "unavailable"
+    NOT_TIMED = "not-timed"
+    OVER_BUDGET = "over-budget"
+
+    @property
+    def verdict(self) -> Verdict:
+        if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.UNCOUNTED_WORK, Cause.NOISY):
+            return Verdict.INCONCLUSIVE
+        if self in (Cause.NO_HARDWARE, Cause.UNAVAILABLE, Cause.NOT_TIMED, Cause.OVER_BUDGET):
+            return Verdict.SKIPPED
+        return Verdict.FAIL
+
+
+# The failures that keeping some modules in FP32 might fix.
+DIAGNOSABLE = (Cause.ERROR, Cause.NONFINITE, Cause.ACCURACY)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A cause, which is None for a pass, and the evidence for it in words."""
+
+    cause: Cause | None
+    reason: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.cause.verdict if self.cause else Verdict.PASS
+
+
+def worst(verdicts: Iterable[str]) -> Verdict:
+    return min(map(Verdict, verdicts), key=list(Verdict).index)
+
+
+def exit_status(verdicts: Iterable[str]) -> int:
+    return {Verdict.FAIL: 1, Verdict.INCONCLUSIVE: 3}.get(worst(verdicts), 0)

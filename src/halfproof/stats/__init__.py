@@ -1,0 +1,1 @@
+"""Paired intervals, and the rule for timings. No torch."""

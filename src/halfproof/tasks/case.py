@@ -1,0 +1,106 @@
+"""A model, its data and its task."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from torch import nn
+
+from halfproof.errors import UsageError
+from halfproof.record.limits import require_positive
+from halfproof.tasks.base import Task
+from halfproof.tasks.batch import Batch
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """What to judge.
+
+    model: an FP32 module, or a function that builds one, which is called for each side.
+        Your own instance is never run or changed.
+    data: batches of `(inputs, targets)`: a list, a DataLoader, or a function that returns them.
+    reference: FP32's known scores. Without them, damaged weights pass at every precision.
+    timed_batches: how many of the first batches a speed check runs.
+    skip_emulated: skip a precision that the hardware only emulates, as too slow for this model.
+    example_text: gives the text of the example at a position in the data, for failure messages.
+    """
+
+    name: str
+    model: nn.Module | Callable[[], nn.Module] = field(repr=False)
+    data: Iterable[Any] | Callable[[], Iterable[Any]] = field(repr=False)
+    task: Task
+    reference: Mapping[str, float] | None = None
+    _: KW_ONLY
+    timed_batches: int = 1
+    skip_emulated: bool = False
+    example_text: Callable[[int], str] | None = field(default=None, repr=False)
+    _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise UsageError(f"A case's first argument is its name, not {self.name!r}.")
+        if not isinstance(self.task, Task):
+            raise UsageError(f"task must be one such as hp.Classification(), not {self.task!r}.")
+        if not isinstance(self.timed_batches, int) or self.timed_batches < 1:
+            raise UsageError(f"timed_batches must be 1 or more, not {self.timed_batches!r}.")
+        for metric, score in (self.reference or {}).items():
+            require_positive(f"The reference for {metric}", score)
+
+    def build(self) -> nn.Module:
+        """It may be the caller's own model. `Instances` gives ones to change and run."""
+        model = self.model
+        if not isinstance(model, nn.Module) and callable(model):
+            with self._as_usage_error("building the model"):
+                model = model()
+        if not isinstance(model, nn.Module):
+            raise UsageError(
+                f"{self.name}: model must be an nn.Module or a function that returns one, "
+                f"not a {type(model).__name__}."
+            )
+        return model
+
+    def text_of(self, example: int) -> str | None:
+        if self.example_text is None:
+            return None
+        text = self.example_text(example)
+        return text if len(text) <= 160 else text[:157] + "..."
+
+    def batches(self) -> Iterator[Batch]:
+        with self._as_usage_error("reading the data"):
+            yield from self._batches()
+
+    @contextmanager
+    def _as_usage_error(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"{self.name}: {doing} raised {type(error).__name__}: {error}"
+            ) from error
+
+    def _batches(self) -> Iterator[Batch]:
+        data = self.data() if callable(self.data) else self.data
+        try:
+            items = iter(data)
+        except TypeError:
+            raise UsageError(
+                f"{self.name}: data must be an iterable of batches, not a {type(data).__name__}."
+            ) from None
+        # A half-read iterator would quietly be judged on what is left of it.
+        used_up = items is data and any(items is earlier for earlier in self._started)
+        if items is data:
+            self._started[:] = [items]
+        empty = True
+        for batch in () if used_up else map(Batch.parse, items):
+            if batch.size:
+                empty = False
+                yield batch
+        if empty:
+            problem = "is empty or already used up" if items is data else "is empty"
+            raise UsageError(
+                f"{self.name}: the data {problem}. Pass a list of batches, a DataLoader, or a "
+                "function that returns fresh batches each time."
+            )

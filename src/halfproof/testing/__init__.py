@@ -1,1 +1,0 @@
-"""The pytest side: the matrix of trials, one trial's assertions, and the run's report."""
