@@ -78,7 +78,7 @@ class Search:
         )
         return [each for each in Fp32Outputs if self._outputs <= each <= max(last, self._outputs)]
 
-    def _choice(self, names: frozenset[str], outputs: Outputs) -> Choice:
+    def _choice(self, names: frozenset[str], outputs: Fp32Outputs) -> Choice:
         def passes_fp32_on(name: str) -> bool:
             if outputs >= Fp32Outputs.TAILS and self._tree.is_tail(name):
                 return True

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from halfproof.record import compare
+from halfproof.record import compare, words
 from halfproof.record.document import RED, Document, Row
 from halfproof.record.headline import status
 from halfproof.record.runs import Runs
@@ -33,6 +33,7 @@ def page(runs: Runs) -> str:
         status=status,
         summary=summary,
         tables=tables,
+        words=words,
         RED=RED,
     )
     return printable_lines(html)

@@ -35,7 +35,7 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
     if rows:
         blocks.append(terminal_table(summary.overview(rows)))
     blocks.append(terminal_lines(_against_baseline(document)))
-    outcome = [summary.accumulator(document), *document["notes"], *document["problems"]]
+    outcome = [summary.counts(document), *document["notes"], *document["problems"]]
     return "\n\n".join(filter(None, [*blocks, terminal_lines([*outcome, status(document)[1]])]))
 
 
@@ -80,7 +80,7 @@ def _outcome(document: Document, overview: Table | None = None) -> list[str]:
     rows, ops = operators.split(document["results"])
     alerts = (capped(document[key], _MOST_REMARKS) for key in ("problems", "notes"))
     return [
-        _bullets([summary.accumulator(document), *(line for lines in alerts for line in lines)]),
+        _bullets([summary.counts(document), *(line for lines in alerts for line in lines)]),
         _section(overview) if overview else "",
         _bullets(capped(tables.remarks(rows), _MOST_REMARKS)),
         _section(operators.overview(ops)) if ops else "",

@@ -154,7 +154,7 @@ def merged_overview(runs: Mapping[str, Document]) -> Table:
     return Table("May it ship, and how much faster?", ["Model", "Precision", "Path", *runs], lines)
 
 
-def accumulator(document: Document) -> str:
+def counts(document: Document) -> str:
     counts = Counter(row["verdict"] for row in document["results"])
     listed = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
     return f"Verdicts: {listed or 'none'}."

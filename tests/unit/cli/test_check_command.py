@@ -132,11 +132,9 @@ def test_a_waiver_that_its_case_no_longer_needs_is_noted(
     assert re.findall(r"entry \d", " ".join(json.loads(output)["notes"])) == noted
 
 
-@pytest.mark.parametrize(
-    ("interrupted", "kept"), [("accuracy.run_accuracy", []), ("speed.run_speed", ["pass"])]
-)
+@pytest.mark.parametrize(("interrupted", "kept"), [("run_accuracy", []), ("run_speed", ["pass"])])
 def test_ctrl_c_keeps_the_finished_rows(halfproof, monkeypatch, interrupted, kept):
-    monkeypatch.setattr(f"halfproof.check.{interrupted}", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(f"halfproof.check.gate.{interrupted}", Mock(side_effect=KeyboardInterrupt))
     status, output, _ = halfproof("check my_cases:healthy --json")
     document = json.loads(output)
     assert (status, document["complete"]) == (130, False)
@@ -145,7 +143,7 @@ def test_ctrl_c_keeps_the_finished_rows(halfproof, monkeypatch, interrupted, kep
 
 
 def test_ctrl_c_while_timing_keeps_the_diagnosis_and_its_plan(halfproof, monkeypatch):
-    monkeypatch.setattr("halfproof.check.speed.run_speed", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("halfproof.check.gate.run_speed", Mock(side_effect=KeyboardInterrupt))
     status, output, _ = halfproof("check my_cases:faulty --mode cast --diagnose --save-plan p.json")
     assert (status, list(hp.Plan.load("p.json").keep_fp32)) == (130, ["layers.2"])
     assert "Keep in FP32" in output

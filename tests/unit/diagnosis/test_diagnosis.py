@@ -81,7 +81,7 @@ def test_an_fp32_output_can_lift_the_end_of_the_models_own_code():
 def test_a_plan_that_leaves_no_low_precision_work_is_no_plan():
     diagnosis = hp.diagnose(case_of(named(only=Recentre(), act=nn.Tanh())), "bf16", mode="cast")
     assert diagnosis.plan is None
-    assert "the plan keeps every product in FP32" in diagnosis.summary
+    assert "the plan keeps every matmul in FP32" in diagnosis.summary
 
 
 @pytest.mark.parametrize("mode", ["cast", "autocast"])
