@@ -1,3 +1,3 @@
 """Makes a copy of a model run in low precision."""
 
-MODES = ("autocast", "cast")
+MODES = ("autocast", "cast", "pretrained")

@@ -11,6 +11,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from halfproof.errors import UsageError
 from halfproof.lowering.encoders import leave_fast_path
 from halfproof.lowering.forwards import Autocast, CastInputs, KeptInFp32, method_names
+from halfproof.lowering.pretrained import follow_from_pretrained
 
 
 class Lowering:
@@ -23,13 +24,13 @@ class Lowering:
         self.model, self.dtype = model, dtype
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._fp32_state = {module: own_floats(module) for module in model.modules()}
-        self._entry, self._copy = CastInputs if mode == "cast" else Autocast, object()
+        self._entry, self._copy = Autocast if mode == "autocast" else CastInputs, object()
         self._lowers_every_method = False
         if self.dtype == torch.float32:
             return
         forward = self._entry(model, "forward", self.dtype, self._copy).install()
-        if mode == "cast":
-            self._cast_state()
+        if mode != "autocast":
+            self._cast_state(follow_from_pretrained(model, dtype) if mode == "pretrained" else {})
             forward.is_transparent = False  # a method such as `sample` may hand it fresh FP32 noise
 
     def lower_every_method(self) -> ExitStack:
@@ -73,12 +74,12 @@ class Lowering:
             raise UsageError(f"The plan keeps {name!r}, but the model has no such module.{hint}")
         return self._modules[name]
 
-    def _cast_state(self) -> None:
+    def _cast_state(self, exceptions: Mapping[Tensor, torch.dtype]) -> None:
         lowered: dict[Tensor, Tensor] = {}  # so that tied weights stay tied
         for module, state in self._fp32_state.items():
             for tensor in state.values():
                 if tensor not in lowered:
-                    lowered[tensor] = tensor.detach().to(self.dtype)
+                    lowered[tensor] = tensor.detach().to(exceptions.get(tensor, self.dtype))
                     if isinstance(tensor, nn.Parameter):
                         lowered[tensor] = nn.Parameter(lowered[tensor], tensor.requires_grad)
             _set_state(module, {name: lowered[tensor] for name, tensor in state.items()})
