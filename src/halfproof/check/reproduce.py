@@ -26,7 +26,8 @@ def reproduction(
 ) -> str:
     """The command, or the Python call if no module has the case and the candidate as globals."""
     model = model or list(filter(None, [_address(case)]))
-    settings = _settings(result, candidate) | limits
+    is_hub = bool(model) and model[0].startswith("hf:")
+    settings = _settings(result, candidate, is_hub) | limits
     if candidate.is_brought:
         address = address or candidate.address or _address(candidate)
         subject, arguments = "candidate", ["--candidate", address] if address else []
@@ -51,12 +52,13 @@ def reproduction(
     return shlex.join(words)
 
 
-def _settings(result: Result, candidate: Candidate) -> dict[str, object]:
+def _settings(result: Result, candidate: Candidate, is_hub: bool) -> dict[str, object]:
     given: dict[str, object] = {"device": result.device, "threads": result.threads}
     if not candidate.is_brought:
         mode = result.mode if result.mode in MODES else None
         given = {"mode": mode, "backend": result.backend, **given}
-    unsaid = (None, "autocast", DEFAULT_BACKEND, "cpu")
+    # Only for hf: is autocast not the default.
+    unsaid = (None, DEFAULT_BACKEND, "cpu", None if is_hub else "autocast")
     return {key: value for key, value in given.items() if value not in unsaid}
 
 

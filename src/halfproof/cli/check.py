@@ -17,6 +17,7 @@ from halfproof.check.settings import find_settings
 from halfproof.cli.hub_options import (
     add_hub_arguments,
     case_from_arguments,
+    default_mode,
     reproducing_arguments,
 )
 from halfproof.errors import INTERRUPTED, UsageError
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="package.module:case, file.py:case or hf:NAME_OR_FOLDER")
     add("--candidate", help="judge this in place of a cast: model.onnx, model.xml or file.py:name")
     add("--precision", choices=PRECISIONS, help="default: the plan's, or bf16")
-    add("--mode", choices=MODES, help="default: the plan's, or autocast")
+    add("--mode", choices=MODES, help="default: the plan's, pretrained for hf:, or autocast")
     add("--backend", choices=BACKENDS, default="native", help="default: native")
     add("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     add("--only", choices=("accuracy", "speed"), help="skip the other check")
@@ -126,18 +127,17 @@ def _variant(args: argparse.Namespace) -> Variant:
     from halfproof.cli.addresses import load_candidate
     from halfproof.lowering.plan import Plan
 
-    plan = None
+    plan, mode = None, args.mode or default_mode(args)
     if args.keep_fp32 or args.fp32_output:
         if args.plan:
             raise UsageError("Give either --plan, or --keep-fp32 and --fp32-output.")
-        precision, mode = args.precision or "bf16", args.mode or "autocast"
-        plan = Plan(precision, mode, args.keep_fp32, args.fp32_output)
+        plan = Plan(args.precision or "bf16", mode or "autocast", args.keep_fp32, args.fp32_output)
     elif args.plan:
         plan = Plan.load(args.plan)
     subject = args.precision or (plan.precision if plan else "bf16")
     if args.candidate:
         subject = load_candidate(args.candidate, args.precision)
-    return Variant.of(subject, args.mode, args.backend, args.device, args.threads, plan)
+    return Variant.of(subject, mode, args.backend, args.device, args.threads, plan)
 
 
 def _case(args: argparse.Namespace) -> Case:

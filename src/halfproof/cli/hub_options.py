@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
+from halfproof.candidates import backend_named
 from halfproof.cli.read_options import add_read_arguments, flag, given_read_options
 from halfproof.errors import UsageError
 
@@ -33,6 +34,13 @@ def add_hub_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokens in a window; default: the model's limit, and at most 512 for a language model",
     )
     add_read_arguments(parser)
+
+
+def default_mode(args: argparse.Namespace) -> str | None:
+    """Hub models ship as from_pretrained loads them. A plan or a backend may have its own way."""
+    if not args.model.startswith("hf:") or args.plan or args.candidate:
+        return None
+    return None if backend_named(args.backend).own_mode else "pretrained"
 
 
 def case_from_arguments(model: str, args: argparse.Namespace) -> Case:
