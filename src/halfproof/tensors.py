@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+Keys = tuple[Any, ...]
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
@@ -32,6 +34,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     originals = _parts(value)
     parts = {key: map_tensors(change, part) for key, part in originals}
     return value if all(parts[key] is part for key, part in originals) else _rebuilt(value, parts)
+
+
+def map_leaves(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> Any:
+    """A copy in which all but containers is changed, given the keys that lead to it."""
+    if parts := _parts(value):
+        return _rebuilt(value, {key: map_leaves(change, part, (*keys, key)) for key, part in parts})
+    return change(keys, value)
 
 
 def copied(value: Any, device: torch.device | None = None) -> Any:

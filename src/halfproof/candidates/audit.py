@@ -13,6 +13,7 @@ class Audit:
     unknown: set[str] = field(default_factory=set)  # operators that have no formula
     uncounted: Counter[str] = field(default_factory=Counter)  # the most that each place could hold
     equals_fp32: bool = False  # to the last few bits; only tried if nothing else proves it
+    unseen_seconds: dict[str, float] = field(default_factory=dict)  # what a runtime only timed
 
     def add(
         self, count: int, computed: str, stored: str | None = None, layer: str | None = None

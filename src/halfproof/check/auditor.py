@@ -47,6 +47,8 @@ class Auditor:
             args, kwargs = batch.arguments(runner.device)
             with runner.running():
                 audit = runner.prepared.audit(*args, **kwargs)
+            for name, spent in audit.unseen_seconds.items():
+                audit.uncounted[name] = round(multiply_adds_a_second(runner.device) * spent)
         else:
             audit = self._weighed(batch)
         if self._fp32 and is_unverified(runner.candidate, audit):
