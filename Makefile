@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: gate nightly test test-ipex bench
 
@@ -28,10 +29,7 @@ test-ipex: .venv-ipex/installed
 		tests/accuracy tests/perf tests/unit/candidates/test_ipex.py \
 		$(addprefix tests/unit/engine/test_,gru.py crf.py fusion.py)
 
-# OpenVINO goes in without its one other dependency, which sends usage data.
 bench: .venv/installed
-	$(BIN)/pip install --quiet onnx onnxruntime
-	$(BIN)/pip install --quiet --no-deps openvino
 	$(BIN)/python -m benchmarks.peers
 
 .venv-ipex/installed: pyproject.toml
@@ -39,7 +37,9 @@ bench: .venv/installed
 	.venv-ipex/bin/pip install --quiet --editable '.[ipex]' hypothesis
 	touch $@
 
+# OpenVINO is in no extra, since that would bring the package with which it sends usage data.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --no-deps openvino
 	touch $@

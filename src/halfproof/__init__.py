@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from halfproof.candidates.candidate import Candidate as Candidate
+    from halfproof.candidates.onnx import onnx_candidate as onnx_candidate
+    from halfproof.candidates.openvino import openvino_candidate as openvino_candidate
     from halfproof.check.gate import check_accuracy as check_accuracy
     from halfproof.check.gate import check_speed as check_speed
     from halfproof.diagnosis.diagnose import diagnose as diagnose
@@ -64,6 +66,8 @@ _HOMES = {
     "diagnose": "diagnosis.diagnose",
     "gelu": "engine.gelu",
     "hub_case": "hub.case",
+    "onnx_candidate": "candidates.onnx",
+    "openvino_candidate": "candidates.openvino",
     "optimize": "engine.optimize",
     "parametrize": "plugin.matrix",
     "read_ops": "operators.files.read",

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from halfproof.candidates.candidate import Candidate
+from halfproof.candidates.onnx import Onnx, onnx_candidate
+from halfproof.candidates.openvino import Openvino, openvino_candidate
 from halfproof.errors import UsageError
 from halfproof.tasks.case import Case
 
 Found = TypeVar("Found")
+
+_RUNTIMES = {Onnx.suffix: onnx_candidate, Openvino.suffix: openvino_candidate}
 
 
 def load_case(address: str) -> Case:
@@ -18,6 +22,8 @@ def load_case(address: str) -> Case:
 
 
 def load_candidate(address: str, precision: str | None) -> Candidate:
+    if from_file := _RUNTIMES.get(Path(address).suffix.lower()):
+        return from_file(address, precision)
     candidate = _load(
         address, Candidate, "a candidate. Write model.onnx, model.xml or file.py:name."
     )

@@ -20,6 +20,7 @@ from halfproof.tasks.masks import masks_in, still_barred
 from halfproof.tasks.output_values import EACH, OutputValues, padding_for
 
 _PROFILE_LENGTH = 256
+_LISTED_OUTPUTS = 3
 
 
 class Outputs(Task):
@@ -48,7 +49,7 @@ class Outputs(Task):
             if name not in fp32.names or name not in low.names:
                 side = "FP32" if name in fp32.names else "low precision"
                 if EACH not in name:
-                    return f"only {side} gives {name}"
+                    return _unpaired(fp32.names, low.names)
                 raise _cannot_pair(f"{name} is only there in {side}")
             one, other = fp32.names.index(name), low.names.index(name)
             floats = {fp32[one].is_floating_point(), low[other].is_floating_point()}
@@ -133,6 +134,17 @@ def _differences(fp32: Tensor, low: Tensor) -> Any:
     fp32, low = (F.pad(t, (0, width - t.shape[1]), value=padding_for(t)) for t in (fp32, low))
     table[:, 0] = np.where((fp32 != low).any(1).numpy(), np.inf, 0)
     return table
+
+
+def _unpaired(fp32: list[str], low: list[str]) -> str:
+    sides = ("FP32", fp32, low), ("low precision", low, fp32)
+    alone = {side: [name for name in own if name not in other] for side, own, other in sides}
+    return ", and ".join(
+        f"only {side} gives {', '.join(names[:_LISTED_OUTPUTS])}"
+        + f" and {len(names) - _LISTED_OUTPUTS} more" * (len(names) > _LISTED_OUTPUTS)
+        for side, names in alone.items()
+        if names
+    )
 
 
 def _cannot_pair(how: str) -> UsageError:

@@ -1,0 +1,123 @@
+"""A model in a file, which a runtime other than PyTorch runs."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from halfproof.candidates.audit import Audit
+from halfproof.candidates.candidate import Candidate, Prepared
+from halfproof.candidates.exported_inputs import Feed, Feeder, Port
+from halfproof.candidates.exported_outputs import Structure
+from halfproof.errors import SetupError, UsageError
+from halfproof.hardware.precision import FP32, PRECISIONS, Precision
+from halfproof.tensors import copied
+
+File = str | os.PathLike[str]
+
+
+class Loaded(ABC):
+    """The file, ready to run."""
+
+    inputs: Sequence[Port]
+    outputs: Sequence[str]
+
+    @abstractmethod
+    def run(self, feed: Feed) -> list[Tensor]: ...
+
+    @abstractmethod
+    def audit(self, feed: Feed) -> Audit:
+        """Runs a copy that is profiled."""
+
+
+class Exported(Candidate, ABC):
+    """A subclass names its runtime, and loads the file into it."""
+
+    runtime: ClassVar[str]
+    suffix: ClassVar[str]  # of the files that --candidate gives to this runtime
+
+    def __init__(
+        self,
+        file: File,
+        precision: Precision | str | None,
+        name: str | None,
+        baseline: Candidate | None,
+        keywords: Mapping[str, Any],
+    ) -> None:
+        if not isinstance(file, str | os.PathLike):
+            raise UsageError(f"{self.runtime} takes a file's path, not a {type(file).__name__}.")
+        self.file, self.keywords = Path(file).absolute(), dict(keywords)
+        here = Path.cwd()
+        self._shown = self.file.relative_to(here) if self.file.is_relative_to(here) else self.file
+        super().__init__(
+            f"{self.runtime}:{self._shown.as_posix()}" if name is None else name,
+            precision or FP32,
+            lambda model: self.prepare(model, torch.device("cpu")).call,
+            baseline=baseline,
+        )
+        self._is_stated = precision is not None
+        is_plain = not (keywords or name or baseline) and self.precision.name in PRECISIONS
+        if is_plain and self.file.suffix.lower() == self.suffix:
+            self.address = os.fspath(file)
+
+    @abstractmethod
+    def load(self, device: torch.device, threads: int) -> Loaded: ...
+
+    def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
+        if not self.file.is_file():
+            raise UsageError(f"There is no file {self._shown}.")
+        try:
+            loaded = self.load(device, torch.get_num_threads())
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(f"{self.runtime} cannot load {self._shown}: {_gist(error)}") from error
+        feeder = Feeder(str(self._shown), loaded.inputs, model)
+
+        def audit(*args: Any, **kwargs: Any) -> Audit:
+            found = loaded.audit(feeder.feed(args, kwargs))
+            if not self._is_stated:
+                self._require_fp32(found)
+            return found
+
+        return Prepared(_Call(str(self._shown), loaded, feeder, model, device), audit=audit)
+
+    def _require_fp32(self, audit: Audit) -> None:
+        """Or a quantised file's row would be labelled fp32."""
+        found = {stored or computed for computed, stored in audit.work}
+        if lower := sorted((found & set(PRECISIONS)) - {FP32.name}):
+            raise SetupError(
+                f"{self._shown} runs in {' and '.join(lower)}. Give the precision that it is "
+                f"meant to have, as in --precision {lower[0]}."
+            )
+
+
+class _Call:
+    """Takes the model's arguments, and returns what has the structure of the model's outputs."""
+
+    def __init__(
+        self, file: str, loaded: Loaded, feeder: Feeder, model: nn.Module, device: torch.device
+    ) -> None:
+        self._file, self._loaded, self._feeder, self._device = file, loaded, feeder, device
+        self._structure: Structure | nn.Module = model  # until one pass of it has shown that
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        results = [
+            each.to(self._device) for each in self._loaded.run(self._feeder.feed(args, kwargs))
+        ]
+        if isinstance(self._structure, nn.Module):
+            args, kwargs = copied((args, kwargs))
+            fp32 = self._structure.to(self._device)(*args, **kwargs)
+            self._structure = Structure(self._file, fp32, self._loaded.outputs, results)
+        return self._structure.filled(results)
+
+
+def _gist(error: Exception) -> str:
+    """Without the lines of the runtime's own source that it passed through."""
+    lines = re.sub(r"(Exception from|Check .* failed at) \S+:\d+:", "", str(error)).splitlines()
+    return " ".join(filter(None, map(str.strip, lines))) or type(error).__name__

@@ -1,0 +1,113 @@
+"""Reads what OpenVINO executed, from the graph that it compiled."""
+
+import re
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from halfproof.candidates.audit import Audit
+from halfproof.candidates.exported_inputs import Feed
+from halfproof.candidates.graph_work import (
+    TIMED_PASSES,
+    Shape,
+    add_timed,
+    matmul,
+    precision_named,
+    stored_as,
+)
+
+_MAY_MULTIPLY = re.compile(
+    r"FullyConnected|MatMul|[cC]onvolution|RNN|Attention|MLP|QKV|MoE|MOE|DFT|STFT|Einsum"
+    r"|TensorIterator|^If$|^LoRA$|^Reference$"
+)
+# Between a stored weight and its use.
+_UNPACKING = frozenset({"Reorder", "Convert", "Reshape", "Transpose", "Eltwise", "Subgraph"})
+_WITH_WEIGHTS = re.compile(r"MatMul|Convolution|Sequence|Cell")
+
+
+def audit_of(model: Any, compiled: Any, feed: Feed) -> Audit:
+    """`model` is what was compiled, and has the shapes of `feed`."""
+    sources = {node.get_friendly_name(): node for node in model.get_ops()}
+    audit, timed = Audit(), {}
+    request, inputs = compiled.create_infer_request(), list(feed.values())
+    request.infer(inputs)
+    for node in compiled.get_runtime_model().get_ordered_ops():
+        kind, computed = _told(node, "layerType"), _computed(node)
+        names = _told(node, "originalLayersNames").split(",")
+        fused = [sources[name] for name in dict.fromkeys(names) if name in sources]
+        layers = [each for each in fused if _WITH_WEIGHTS.search(each.get_type_name())]
+        if not (_MAY_MULTIPLY.search(kind) or (kind == "Subgraph" and _multiplies(fused))):
+            continue
+        if (count := _multiply_adds(node, kind, fused)) is None:
+            timed[node.get_friendly_name()] = kind, computed
+        elif weights := _weights(node):
+            layer = (layers[0] if layers else node).get_friendly_name()
+            audit.add(count, computed, stored_as(weights), layer)
+        else:
+            audit.add(count, computed)
+
+    seconds = dict.fromkeys(timed, float("inf"))
+    for _ in range(TIMED_PASSES if timed else 0):
+        request.infer(inputs)
+        for each in request.profiling_info:
+            if each.node_name in timed:
+                spent = each.real_time.total_seconds()
+                seconds[each.node_name] = min(seconds[each.node_name], spent)
+    for name, (kind, computed) in timed.items():
+        add_timed(audit, kind, computed, seconds[name])
+    return audit
+
+
+def _told(node: Any, key: str) -> str:
+    return str(node.rt_info[key].value)
+
+
+def _computed(node: Any) -> str:
+    """By the kernel's name, such as brgemm_avx2_f32. `runtimePrecision` may be only the hint."""
+    return precision_named(_told(node, "primitiveType").rpartition("_")[2])
+
+
+def _multiplies(fused: list[Any]) -> bool:
+    return any(re.search("MatMul|Attention", each.get_type_name()) for each in fused)
+
+
+def _multiply_adds(node: Any, kind: str, fused: list[Any]) -> int | None:
+    if kind == "Subgraph":  # attention, compiled into one kernel
+        counts = [
+            _multiply_adds(each, each.get_type_name(), []) for each in fused if _multiplies([each])
+        ]
+        return None if None in counts else sum(filter(None, counts))
+    ports = [each.get_partial_shape() for each in (node.output(0), *node.inputs())]
+    if not all(shape.is_static for shape in ports):
+        return None
+    result, *inputs = (list(shape.to_shape()) for shape in ports)
+    return _counted(kind, inputs, result)
+
+
+def _counted(kind: str, inputs: Sequence[Shape], result: Shape) -> int | None:
+    match kind:
+        case "MatMul":
+            return matmul(inputs[0], result)
+        case "FullyConnected":
+            return prod(result) * inputs[1][-1]
+        case "Convolution":
+            return prod(result) // result[1] * prod(inputs[1])
+        case "Deconvolution":
+            return prod(inputs[0]) // inputs[0][1] * prod(inputs[1])
+        case "RNNCell" | "RNNSeq":
+            return prod(inputs[0][:-1]) * (prod(inputs[-3]) + prod(inputs[-2]))
+        case "ScaledDotProductAttention":
+            return 2 * prod(result) * inputs[1][-2]
+    return None
+
+
+def _weights(node: Any) -> str | None:
+    """The type of the largest constant that it multiplies by."""
+    constants = []
+    at = slice(-3, -1) if _told(node, "layerType").startswith("RNN") else slice(2)
+    for source in node.input_values()[at]:
+        while _told(source.get_node(), "layerType") in _UNPACKING:
+            source = source.get_node().input_value(0)
+        if _told(source.get_node(), "layerType") == "Const":
+            constants.append(source.get_element_type().get_type_name())
+    return constants[-1] if constants else None
