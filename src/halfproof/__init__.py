@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from halfproof.record.rows import AccuracyResult as AccuracyResult
     from halfproof.record.rows import OpResult as OpResult
     from halfproof.record.rows import SpeedResult as SpeedResult
+    from halfproof.stats.metric import Metric as Metric
+    from halfproof.tasks.base import Task as Task
     from halfproof.tasks.case import Case as Case
     from halfproof.tasks.classification import Classification as Classification
     from halfproof.tasks.language_model import LanguageModel as LanguageModel
@@ -51,12 +53,14 @@ _HOMES = {
     "Finding": "operators.activation",
     "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
+    "Metric": "stats.metric",
     "OpResult": "record.rows",
     "Outputs": "tasks.outputs",
     "Plan": "lowering.plan",
     "Relative": "record.limits",
     "SpeedResult": "record.rows",
     "Tagging": "tasks.tagging",
+    "Task": "tasks.base",
     "Trial": "plugin.trial",
     "UsageError": "errors",
     "capture_ops": "operators.capture",

@@ -53,6 +53,17 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     return deepcopy(value) if is_data and not callable(value) else value
 
 
+def from_numpy(value: Any) -> Any:
+    """Arrays of numbers become tensors, which may share their memory."""
+    if isinstance(value, np.ndarray) and value.dtype.kind not in "OSU":
+        # torch lacks most operators on unsigned integers, and NumPy has BF16 only as an add-on.
+        dtype = {"u": np.int64, "V": np.float32}.get(value.dtype.kind)
+        return torch.from_numpy(np.require(value, dtype, ["C", "W"]))
+    originals = _parts(value)
+    parts = {key: from_numpy(part) for key, part in originals}
+    return value if all(parts[key] is part for key, part in originals) else _rebuilt(value, parts)
+
+
 def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(parts.values())

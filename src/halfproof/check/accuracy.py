@@ -38,7 +38,7 @@ def run_accuracy(
             return AccuracyResult(**result_fields(case, variant, part))
         evidence.append(part[0])
         fallbacks |= part[1]
-    return accuracy_result(case, variant, merged(evidence), max_drop, tuple(fallbacks))
+    return accuracy_result(case, variant, merged(case.task, evidence), max_drop, tuple(fallbacks))
 
 
 def _measure(

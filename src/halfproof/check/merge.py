@@ -1,23 +1,19 @@
 """Joins the ranks' evidence into what one process would have gathered."""
 
-from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, chain, zip_longest
-from typing import Any
 
 from halfproof.check.predictions import Evidence, worst_of
 from halfproof.errors import UsageError
-from halfproof.tasks.errors import ErrorAccumulator
+from halfproof.tasks.base import Task
 
 
-def merged(parts: Sequence[Evidence]) -> Evidence:
+def merged(task: Task, parts: Sequence[Evidence]) -> Evidence:
     """`parts` is by rank. The first one is changed."""
     if stopped := [part for part in parts if part.error or part.unrepeatable_batch is not None]:
         return min(stopped, key=lambda part: len(part.batch_sizes))
     whole, *others = parts
-    if not others:
-        return whole
     if any(part.fingerprint.order != whole.fingerprint.order for part in others):
         raise UsageError(
             "The ranks read different data, or read it in a different order. Give every rank the "
@@ -32,15 +28,13 @@ def merged(parts: Sequence[Evidence]) -> Evidence:
         for rank, part in enumerate(parts)
         for change in part.worst_changes
     )
+    accumulator = task.new_accumulator()
     for rank, part in enumerate(parts):
-        if isinstance(part.accumulator, ErrorAccumulator):
-            batches = zip(starts[rank :: len(parts)], part.batch_sizes, strict=False)
-            part.accumulator.positions = array(
-                "q", (at + i for at, size in batches for i in range(size))
-            )
-    accumulator: Any = whole.accumulator  # every rank has the same kind
-    for part in others:
+        batches = zip(starts[rank :: len(parts)], part.batch_sizes, strict=False)
+        part.accumulator.place(at + i for at, size in batches for i in range(size))
         accumulator.merge(part.accumulator)
+    whole.accumulator = accumulator
+    for part in others:
         whole.audit.merge(part.audit)
         whole.examples += part.examples
         whole.changed += part.changed

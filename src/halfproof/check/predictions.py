@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -11,10 +12,9 @@ from halfproof.check.auditor import Auditor
 from halfproof.check.fingerprint import Fingerprint
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.shards import WHOLE, Shard
-from halfproof.tasks.accumulators import Accumulator, Pair
+from halfproof.tasks.accumulator import Accumulator, Pair
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.errors import ErrorAccumulator
 
 LISTED_EXAMPLES = 5
 # Auditing a batch costs a pass over it, so audits thin out as the data goes on.
@@ -30,7 +30,7 @@ class Change:
 
 @dataclass
 class Evidence:
-    accumulator: Accumulator
+    accumulator: Accumulator[Any]
     audit: Audit = field(default_factory=Audit)
     examples: int = 0
     changed: int = 0
@@ -58,6 +58,9 @@ class Compared:
     def harm(self) -> float:
         return torch.inf if self.nonfinite else self.pair.harm
 
+    def describe(self) -> str:
+        return "the output is not finite" if self.nonfinite else self.pair.describe()
+
 
 def gather_evidence(
     task: Task,
@@ -79,6 +82,7 @@ def gather_evidence(
         if not shard.owns(number):
             continue
         before = fp32.read(task, batch)
+        batch = task.labelled(batch, before)
         examples: list[Compared | None] = []
         try:
             # First, since it stops a model that would reach the original.
@@ -122,18 +126,19 @@ def compare(
 
 
 def record(evidence: Evidence, examples: Iterable[Compared | None], position: int) -> None:
-    changes = evidence.worst_changes
+    changed = []
     for index, example in enumerate(examples, position):
         if example is None:
             continue
-        evidence.accumulator.add(example.pair)  # type: ignore[arg-type]  # a task pairs its own kind
+        evidence.accumulator.add(example.pair)
         evidence.examples += 1
         evidence.nonfinite += example.nonfinite
         if example.changed:
-            evidence.changed += 1
-            what = "the output is not finite" if example.nonfinite else example.pair.describe()
-            changes.append(Change(example.harm, index, what))
-    changes[:] = worst_of(changes)
+            changed.append((index, example))
+    evidence.changed += len(changed)
+    worst = heapq.nlargest(LISTED_EXAMPLES, changed, key=lambda each: each[1].harm)
+    changes = (Change(example.harm, index, example.describe()) for index, example in worst)
+    evidence.worst_changes = worst_of([*evidence.worst_changes, *changes])
 
 
 def worst_of(changes: Iterable[Change]) -> list[Change]:
@@ -142,9 +147,9 @@ def worst_of(changes: Iterable[Change]) -> list[Change]:
 
 def changes_in(evidence: Evidence) -> tuple[int, list[Change]]:
     """How many examples changed, and the worst. `Outputs` knows only once all have run."""
-    if not isinstance(evidence.accumulator, ErrorAccumulator):
+    if (ranked := evidence.accumulator.ranked(LISTED_EXAMPLES)) is None:
         return evidence.changed, evidence.worst_changes
-    changed, worst = evidence.accumulator.ranked(LISTED_EXAMPLES)
+    changed, worst = ranked
     return changed, [Change(*each) for each in worst[:changed]]
 
 

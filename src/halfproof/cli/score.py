@@ -22,7 +22,7 @@ from halfproof.record.verdicts import exit_status
 from halfproof.text import printable
 
 if TYPE_CHECKING:
-    from halfproof.tasks.accumulators import MatchAccumulator
+    from halfproof.tasks.matches import MatchAccumulator
 
 Report = dict[str, Any]
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from halfproof.tasks.accumulators import MatchAccumulator, MatchPair  # NumPy is slow to import
+    from halfproof.tasks.matches import MatchAccumulator, MatchPair  # NumPy is slow to import
 
     limit = parse_limit(args.max_drop)
     gold, *predictions = _read(args)

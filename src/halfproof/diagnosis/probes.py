@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from halfproof.check.predictions import Compared, compare
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.errors import UsageError
-from halfproof.tasks.accumulators import MatchPair
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.errors import ErrorPair
+from halfproof.tasks.matches import MatchPair
 
 _MOST_BATCHES = 3
 _MOST_EXAMPLES = 32
@@ -22,9 +21,7 @@ def damage(example: Compared | None) -> float:
     """From 0, for an example that is no worse than in FP32, to 1."""
     if example is None:
         return 0.0
-    if isinstance(example.pair, ErrorPair):
-        return float(example.changed)
-    return min(max(example.harm, 0.0), 1.0)
+    return 1.0 if example.nonfinite else min(max(example.pair.damage, 0.0), 1.0)
 
 
 @dataclass(frozen=True)
@@ -90,10 +87,7 @@ class BrokenBatches:
 
     def _concerns(self, example: Compared) -> bool:
         pair = example.pair
-        if not self._classes or not isinstance(pair, MatchPair):
-            return True
-        lost = (pair.gold.items() & pair.fp32.items()) - pair.low.items()
-        return any(label in self._classes for _, label in lost)
+        return not (self._classes and isinstance(pair, MatchPair)) or pair.lost_any(self._classes)
 
     def samples(self, task: Task, fp32: Runner, candidate: Runner) -> list[Sample]:
         """Cuts each batch down to its broken rows, unless the fault needs the whole batch."""

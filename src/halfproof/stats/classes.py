@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from halfproof.stats.paired import METRICS, Counts, Interval, count_interval
-
-ClassCounts = Mapping[tuple[Counts, Counts], int]  # examples, by FP32's and the candidate's counts
+from halfproof.stats.counts import RECALL, PairedCounts, count_interval
+from halfproof.stats.paired import Interval
 
 # How often ordinary flips may wipe out some class, over all of a check's classes.
 _FALSE_ALARMS = 0.01
@@ -23,7 +22,7 @@ class Flips:
     gained: float = 0.0
 
     @classmethod
-    def of(cls, counts: ClassCounts) -> Self:
+    def of(cls, counts: PairedCounts) -> Self:
         examples, right, lost, gained = 0, 0.0, 0.0, 0.0
         for ((before, _, gold), (after, _, _)), number in sorted(counts.items()):
             examples += number
@@ -38,7 +37,7 @@ class Flips:
 
 
 class Classes:
-    def __init__(self, counts: Mapping[str, ClassCounts]) -> None:
+    def __init__(self, counts: Mapping[str, PairedCounts]) -> None:
         self._counts = counts
         self._flips = {name: Flips.of(each) for name, each in counts.items()}
         self._right = math.fsum(flips.right for flips in self._flips.values())
@@ -48,7 +47,7 @@ class Classes:
         """Bounds that hold for all the classes at once."""
         from scipy.special import betaincinv
 
-        interval = count_interval(self._counts.get(name, {}), METRICS["recall"], len(self._counts))
+        interval = count_interval(self._counts.get(name, {}), RECALL, len(self._counts))
         if interval is None or (lost := self._flips[name].net_loss) < 1:
             return interval
         # On a few examples that interval proves nothing, and Clopper and Pearson's exact one can.

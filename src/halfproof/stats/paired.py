@@ -1,16 +1,12 @@
 """One-sided 95% bounds on a paired drop. docs/methods.md gives the formulas and their limits."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
-Counts = tuple[int, int, int]  # correct, predicted, gold
-Floats = NDArray[np.float64]
-Metric = Callable[[Floats], Floats]  # of [..., (correct, predicted, gold)]
+from halfproof.stats.metric import Floats, Metric
 
 Z = 1.645
 SKEW = 0.57
@@ -18,21 +14,9 @@ SKEW = 0.57
 Z_FOR_SKEWED = 2.326
 
 
-def _ratio(top: Floats, bottom: Floats) -> Floats:
-    return np.divide(top, bottom, out=np.zeros(np.shape(top)), where=bottom > 0)
-
-
-METRICS: dict[str, Metric] = {
-    "precision": lambda counts: _ratio(counts[..., 0], counts[..., 1]),
-    "recall": lambda counts: _ratio(counts[..., 0], counts[..., 2]),
-    "f1": lambda counts: _ratio(2 * counts[..., 0], counts[..., 1] + counts[..., 2]),
-    "accuracy": lambda counts: _ratio(counts[..., 0], counts[..., 2]),
-}
-
-
 @dataclass(frozen=True)
 class Interval:
-    drop: float
+    drop: float  # how much worse the score got, so a rise where lower is better
     lower: float
     upper: float
     examples: int
@@ -48,40 +32,43 @@ class Interval:
         return max(round(needed), self.examples + 1)
 
 
-def count_interval(
-    accumulator: Mapping[tuple[Counts, Counts], int], metric: Metric, comparisons: int = 1
+def paired_interval(
+    metric: Metric,
+    fp32: Floats,
+    low: Floats,
+    weights: Floats | None = None,
+    comparisons: int = 1,
+    is_bounded: bool = False,
 ) -> Interval | None:
-    """Bounds on metric(FP32) - metric(low). None when FP32 gets nothing right.
+    """Bounds on how much worse `low` scores. None when FP32 has wholly failed everywhere.
 
-    `accumulator` says how many examples had each pair of FP32 and low-precision counts.
-    `comparisons` widens the bounds for that many simultaneous tests.
+    The sides are `[rows, statistics]`, and `weights` says how many examples each row stands for.
+    `comparisons` widens the bounds for that many simultaneous tests. Unless the metric
+    `is_bounded`, an example can do far worse than what it calls failed.
     """
-    if not accumulator:
-        return None
-    ordered = sorted(accumulator)  # so that the sums round alike however the data was ordered
-    pairs = np.array(ordered, dtype=np.float64)
-    weights = np.array([accumulator[pair] for pair in ordered], dtype=np.float64)
-    fp32, low = pairs[:, 0], pairs[:, 1]
+    weights = np.ones(len(fp32)) if weights is None else weights
     fp32_total, low_total = weights @ fp32, weights @ low
-
-    shares = metric(low_total - low + fp32) - metric(low_total)
-    stakes = metric(fp32_total) - metric(fp32_total - fp32 * (1, 0, 0))
+    shares = metric.harm(low_total - low + fp32, low_total)
+    stakes = metric.harm(fp32_total, fp32_total - fp32 + metric.if_failed(fp32)).clip(min=0)
     if not stakes.any():
         return None
-    # Few examples differ, so their spread alone would collapse. Allow for one more.
-    unseen = float(weights @ stakes**3 / (weights @ stakes**2))
     spread, skew = float(weights @ shares**2), float(weights @ shares**3)
-    variance = spread + unseen**2
 
     z, skew_weight = Z, SKEW
     if comparisons > 1:
         z = NormalDist().inv_cdf(1 - 0.05 / comparisons)
         skew_weight *= (2 * z**2 + 1) / 6.41
-    drop = float(metric(fp32_total) - metric(low_total))
-    margin = unseen + z * math.sqrt(variance)
-    lower = drop - margin + skew_weight * (skew - unseen**3) / variance
-    upper = drop + margin + skew_weight * (skew + unseen**3) / variance
-    return Interval(drop, lower, upper, int(weights.sum()), spread, unseen)
+    drop = float(metric.harm(fp32_total, low_total))
+
+    def bound(unseen: float) -> float:
+        """Few examples differ, so their spread alone would collapse. Allow for one more."""
+        variance = spread + unseen**2
+        margin = math.copysign(abs(unseen) + z * math.sqrt(variance), unseen)
+        return drop + margin + skew_weight * (skew + unseen**3) / variance
+
+    typical = float(weights @ stakes**3 / (weights @ stakes**2))
+    worst = typical if is_bounded else max(typical, float(shares.max()))
+    return Interval(drop, bound(-typical), bound(worst), int(weights.sum()), spread, worst)
 
 
 def mean_interval(rises: Floats, tokens: Floats) -> Interval:

@@ -1,17 +1,23 @@
 """What every task provides."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from halfproof.errors import UsageError
-from halfproof.tasks.accumulators import Accumulator, Pair
+from halfproof.stats.metric import Metric
+from halfproof.tasks.accumulator import Accumulator, Pair
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.examples import by_example, describe_change, peaks
 from halfproof.tasks.masks import masks_in, still_barred
-from halfproof.tensors import tensors_in
+from halfproof.tasks.measures import MeasureAccumulator, measured_pairs
+from halfproof.tensors import from_numpy, map_tensors, tensors_in
 
 IGNORED = -100
 
@@ -20,21 +26,92 @@ IGNORED = -100
 Predictions = Sequence[Tensor]
 
 
-class Task(ABC):
-    @abstractmethod
+class Measured(list[Tensor]):
+    """The outputs' peaks and then each metric's statistics, with the examples they came from."""
+
+    predictions: list[Any]
+    targets: list[Any]
+
+
+class Task:
+    """Subclass this to judge by your own `metrics`, each of which is held to the limit.
+
+    Override `predictions` if the model does not return one for each example, and `describe` to
+    word a changed example. An example whose target is None is left out. A batch whose targets are
+    None is scored against FP32's own predictions.
+
+    A task that keeps something else of each example overrides `read`, `pair` and `new_accumulator`.
+    """
+
+    metrics: Sequence[Metric] = ()
+    _stakes: Sequence[float] | None = None
+
+    def predictions(self, outputs: Any, batch: Batch) -> Any:
+        """A list or a tensor, with an item for each example. `outputs` has no 16-bit floats."""
+        if isinstance(outputs, list) and len(outputs) == batch.size:
+            return outputs
+        has_scores = hasattr(outputs, "logits") or list(tensors_in(outputs))
+        return logits(outputs) if has_scores else outputs
+
+    def describe(self, fp32: Any, low: Any, target: Any) -> str:
+        """One changed example, for the list of the worst."""
+        return describe_change(fp32, low, target)
+
     def read(self, outputs: Any, batch: Batch) -> Predictions:
         """The part of the outputs that counts, with padding zeroed."""
+        outputs = map_tensors(_widened, from_numpy(outputs))
+        read = Measured([peaks(from_numpy(getattr(outputs, "logits", outputs)), batch.size)])
+        read.predictions = by_example(self.predictions(outputs, batch), batch.size, "predictions")
+        read.targets = read.predictions
+        if batch.targets is not None:
+            read.targets = by_example(batch.targets, batch.size, "targets")
+        kept = [at for at, target in enumerate(read.targets) if target is not None]
+        for metric in self.metrics:
+            rows = [metric.measure(read.predictions[at], read.targets[at]) for at in kept]
+            if len(widths := set(map(len, rows))) > 1:
+                raise UsageError(f"{metric.name}: statistics must always return as many numbers.")
+            read.append(torch.zeros(batch.size, max(widths, default=1), dtype=torch.float64))
+            read[-1][kept] = torch.tensor(rows, dtype=torch.float64).view_as(read[-1][kept])
+        return read
 
-    @abstractmethod
-    def pair(self, fp32: Predictions, low: Predictions, batch: Batch) -> Sequence[Pair | None]:
+    def labelled(self, batch: Batch, fp32: Predictions) -> Batch:
+        """The batch that every later run is scored on."""
+        if batch.targets is None and isinstance(fp32, Measured):
+            return replace(batch, targets=fp32.predictions)
+        return batch
+
+    def pair(self, fp32: Any, low: Any, batch: Batch) -> Sequence[Pair | None]:
         """Each example at both precisions, or None for one that has no target."""
+        pairs: list[Pair | None] = [None] * batch.size
+        if not (kept := [at for at, target in enumerate(fp32.targets) if target is not None]):
+            return pairs
+        before, after = ([rows[kept].numpy() for rows in side[1:]] for side in (fp32, low))
+        words = [
+            partial(self.describe, fp32.predictions[at], low.predictions[at], fp32.targets[at])
+            for at in kept
+        ]
+        found = measured_pairs(self.metrics, before, after, words, self._stakes)
+        for at, pair in zip(kept, found, strict=True):
+            pairs[at] = pair
+        return pairs
 
-    @abstractmethod
-    def new_accumulator(self) -> Accumulator: ...
+    def new_accumulator(self) -> Accumulator[Any]:
+        metrics = self.metrics if isinstance(self.metrics, list | tuple) else ()
+        names = {metric.name for metric in metrics if isinstance(metric, Metric)}
+        if not names or len(names) < len(metrics):
+            raise UsageError(
+                f"{type(self).__name__}.metrics must list one hp.Metric or more, with different "
+                "names."
+            )
+        return MeasureAccumulator(metrics)
 
-    def fitted_to(self, accumulator: Accumulator) -> Self:
+    def fitted_to(self, accumulator: Accumulator[Any]) -> Self:
         """The task that judges a few examples as they were judged among all of that data."""
-        return self
+        if not isinstance(accumulator, MeasureAccumulator):
+            return self
+        task = copy(self)
+        vars(task)["_stakes"] = accumulator.stakes()  # a user's task may be a frozen dataclass
+        return task
 
     def mismatch(self, fp32: Predictions, low: Predictions) -> str | None:
         """Why the two cannot be paired, if they cannot."""
@@ -53,13 +130,17 @@ class Task(ABC):
         return found
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
 def logits(outputs: Any) -> Tensor:
     """The outputs themselves, their `logits`, or their first tensor that is not a scalar loss."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
-        return outputs["logits"]
-    if isinstance(getattr(outputs, "logits", None), Tensor):
-        return outputs.logits
-    found = [tensor for tensor in tensors_in(outputs) if tensor.dim()]
+        return from_numpy(outputs["logits"])
+    if isinstance(getattr(outputs, "logits", None), Tensor | np.ndarray):
+        return from_numpy(outputs.logits)
+    found = [tensor for tensor in tensors_in(from_numpy(outputs)) if tensor.dim()]
     if isinstance(outputs, Mapping) and len(found) > 1:
         raise UsageError(
             f"The model returns {', '.join(map(str, outputs))}. Name the scores 'logits', or "

@@ -35,9 +35,7 @@ class Batch:
     def size(self) -> int:
         if isinstance(self.inputs, PackedSequence):
             return int(self.inputs.batch_sizes[0])
-        if isinstance(self.targets, Sized) and not isinstance(
-            self.targets, Tensor | Mapping | tuple
-        ):
+        if _lists_targets(self.targets):
             return len(self.targets)
         if self.targets is None and (examples := _listed_examples(self.inputs)):
             return len(examples)
@@ -67,11 +65,18 @@ class Batch:
             return tensor[index] if tensor.dim() and len(tensor) == size else tensor
 
         targets = self.targets
-        if isinstance(targets, Sized) and not isinstance(targets, Tensor | Mapping | tuple):
+        if _lists_targets(targets):
             targets = [self.targets[row] for row in index]
         else:
             targets = map_tensors(select, targets)
         return Batch(map_tensors(select, self.inputs), targets)
+
+
+def _lists_targets(targets: Any) -> bool:
+    """A tuple holds several batched targets, unless a DataLoader has collated texts into it."""
+    if isinstance(targets, tuple):
+        return bool(targets) and all(isinstance(target, str) for target in targets)
+    return isinstance(targets, Sized) and not isinstance(targets, Tensor | Mapping)
 
 
 def _listed_examples(inputs: Any) -> list[Any] | None:

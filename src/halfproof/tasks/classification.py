@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from halfproof.errors import UsageError
-from halfproof.tasks.accumulators import Labelling
+from halfproof.stats.counts import ACCURACY, Labelling
 from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.matching import Matching
@@ -16,7 +16,7 @@ from halfproof.tasks.matching import Matching
 class Classification(Matching):
     """Takes scores `[B, C]` or ids `[B]`. Gates on accuracy, and reports macro averages too."""
 
-    gated = ("accuracy",)
+    metrics = (ACCURACY,)
 
     def __init__(
         self,

@@ -1,13 +1,20 @@
 """What `Outputs` keeps of each example, and how that becomes its relative error. No torch."""
 
+import math
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from halfproof.errors import UsageError
+from halfproof.record.limits import Limit
+from halfproof.record.rows import Score
+from halfproof.record.verdicts import Cause, Outcome
+from halfproof.tasks.accumulator import Accumulator, Judgement
 
 Floats = NDArray[np.float64]
 
@@ -62,11 +69,15 @@ class ErrorPair:
     harm: float
     changed: bool
 
+    @property
+    def damage(self) -> float:
+        return float(self.changed)
+
     def describe(self) -> str:
         return f"relative error {self.harm:.3g}"
 
 
-class ErrorAccumulator:
+class ErrorAccumulator(Accumulator[ErrorPair]):
     """Five numbers for each output of each example: a scale is known only once all have run."""
 
     def __init__(self, max_error: float, scales: Mapping[str, Scale] | None = None) -> None:
@@ -96,9 +107,22 @@ class ErrorAccumulator:
             self._add_moments(key, moments)
         self._notes |= {example + shift: note for example, note in other._notes.items()}
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._rows
+    def place(self, positions: Iterable[int]) -> None:
+        self.positions = array("q", positions)
+
+    def judge(self, limit: Limit) -> Judgement:
+        if not self._rows:
+            raise UsageError("The model's outputs have no values in them.")
+        examples, (over, [(error, _, what)]) = len(self.positions), self.ranked(1)
+        score = Score(0.0, error, None, limit=self.max_error, higher_is_better=False)
+        subject = f"the worst of {examples:,} examples" if examples > 1 else "the only example"
+        if math.isfinite(error):
+            reason = f"{subject} has a {what}; the limit is {self.max_error:g}."
+        else:
+            reason = f"in {subject}, {what}."
+        return Judgement(
+            Outcome(Cause.ACCURACY if over else None, reason), {"relative_error": score}
+        )
 
     def scales(self) -> Mapping[str, Scale]:
         return self._scales or {

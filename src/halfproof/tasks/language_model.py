@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfproof.errors import UsageError
-from halfproof.tasks.accumulators import LossAccumulator, LossPair
 from halfproof.tasks.base import IGNORED, Predictions, Task, logits, target_ids
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.losses import LossAccumulator, LossPair
 from halfproof.tensors import tensors_in
 
 # Logits are widened to FP32 this many at a time, which bounds memory and stays in cache.

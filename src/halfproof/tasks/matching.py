@@ -1,20 +1,23 @@
 """Tasks that are scored by matching predicted labels with gold ones."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfproof.errors import UsageError
 from halfproof.record.limits import require_fraction
-from halfproof.tasks.accumulators import CHUNK_METRICS, Labelling, MatchAccumulator, MatchPair
+from halfproof.stats.counts import ACCURACY, Labelling
+from halfproof.stats.metric import Metric
 from halfproof.tasks.base import Predictions, Task, logits
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.matches import CHUNK_METRICS, MatchAccumulator, MatchPair
 
 
-class Matching(Task):
-    """Subclass this to add a task. It is gated on precision, recall and F1.
+class Matching(Task, ABC):
+    """Subclass this for a task with labels. It is gated on precision, recall and F1.
 
     An example's labels are a mapping from a place to a label's name. A place is anything hashable,
     such as a span. A prediction is correct when the gold labels have that name in that place.
@@ -22,7 +25,7 @@ class Matching(Task):
     `show` names classes whose scores belong in the report even when they pass.
     """
 
-    gated: tuple[str, ...] = CHUNK_METRICS
+    metrics: Sequence[Metric] = CHUNK_METRICS
     show: Collection[str] = ()
     max_class_drop = 0.05
 
@@ -54,7 +57,9 @@ class Matching(Task):
         ]
 
     def new_accumulator(self) -> MatchAccumulator:
-        return MatchAccumulator(self.gated, self.show, self.max_class_drop)
+        if not self.metrics or not set(self.metrics) <= {ACCURACY, *CHUNK_METRICS}:
+            raise UsageError("hp.Matching has its own metrics. For yours, subclass hp.Task.")
+        return MatchAccumulator(self.metrics, self.show, self.max_class_drop)
 
     def _places(self, scores: Tensor, targets: Any) -> Sequence[int | None]:
         return [None] * len(scores)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from halfproof.data.chunks import as_chunk_tags, chunks
 from halfproof.errors import UsageError
-from halfproof.tasks.accumulators import Labelling
+from halfproof.stats.counts import Labelling
 from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.matching import Matching

@@ -73,6 +73,18 @@ def test_two_torchrun_ranks_give_the_single_process_row(pytester, monkeypatch):
     assert (single[0]["examples"], single[0]["changed"] > 5) == (3001, True)
 
 
+class Distance(hp.Task):
+    metrics = (
+        hp.Metric(
+            "distance",
+            statistics=lambda predicted, gold: (abs(predicted - gold).sum(), 1),
+            score=lambda distance, count: distance / count,
+            failed=lambda distance, count: (4 * distance, count),
+            higher_is_better=False,
+        ),
+    )
+
+
 def uneven(shape, targets):
     return [(torch.randn(size, *shape), targets(size)) for size in (40, 7, 33, 1, 25, 60, 9)]
 
@@ -85,6 +97,8 @@ def uneven(shape, targets):
         (hp.Tagging(["O", "B-X", "I-X"]), (30, 8), lambda n: torch.randint(3, (n, 30))),
         (hp.LanguageModel(), (30, 8), lambda n: torch.randint(3, (n, 30))),
         (hp.Outputs(max_error=0.001), (8,), lambda n: None),
+        (Distance(), (8,), lambda n: torch.randn(n, 3)),
+        (Distance(), (8,), lambda n: None),
     ],
 )
 def test_any_split_gives_exactly_the_same_result(task, shape, targets, ranks):

@@ -4,15 +4,16 @@ from sklearn.metrics import accuracy_score, precision_recall_fscore_support
 
 from halfproof.errors import UsageError
 from halfproof.record.limits import Relative, parse_limit
-from halfproof.stats.paired import METRICS, count_interval, mean_interval
-from halfproof.tasks.accumulators import MatchAccumulator, MatchPair
+from halfproof.stats.counts import ACCURACY, RECALL, count_interval
+from halfproof.stats.paired import mean_interval
 from halfproof.tasks.judging import judge_accuracy
+from halfproof.tasks.matches import MatchAccumulator, MatchPair
 
 RIGHT, WRONG = (1, 1, 1), (0, 1, 1)
 
 
 def classified(triples):
-    accumulator = MatchAccumulator(gated=("accuracy",))
+    accumulator = MatchAccumulator(metrics=(ACCURACY,))
     for triple in triples:
         accumulator.add(MatchPair(*({None: str(label)} for label in triple)))
     return accumulator
@@ -169,9 +170,7 @@ def test_a_classifier_at_the_limit_is_settled_wrongly_at_most_about_one_time_in_
     kinds = (RIGHT, WRONG), (WRONG, RIGHT), (WRONG, WRONG), (RIGHT, RIGHT)
     shares = [0.01 + fixed, fixed, 0.1 - fixed, 0.89 - fixed]
     draws = np.random.default_rng(0).multinomial(examples, shares, size=3000)
-    intervals = [
-        count_interval(dict(zip(kinds, n, strict=True)), METRICS["accuracy"]) for n in draws
-    ]
+    intervals = [count_interval(dict(zip(kinds, n, strict=True)), ACCURACY) for n in draws]
     assert np.mean([interval.upper <= 0.01 for interval in intervals]) <= 0.055
     assert np.mean([interval.lower > 0.01 for interval in intervals]) <= 0.055
 
@@ -183,9 +182,7 @@ def test_a_tagger_at_the_limit_passes_at_most_about_one_time_in_twenty(sentences
     shares = 0.7**sizes / (0.7**sizes).sum()
     kinds = [((n, n, n), (n * kept, n * kept, n)) for kept in (0, 1) for n in sizes]
     draws = np.random.default_rng(0).multinomial(sentences, [*0.01 * shares, *0.99 * shares], 3000)
-    uppers = [
-        count_interval(dict(zip(kinds, n, strict=True)), METRICS["recall"]).upper for n in draws
-    ]
+    uppers = [count_interval(dict(zip(kinds, n, strict=True)), RECALL).upper for n in draws]
     assert np.mean(np.array(uppers) <= 0.01) <= 0.055
 
 

@@ -1,25 +1,32 @@
-"""What is kept of each example once both precisions have run it. No torch.
-
-A *pair* is one example at both precisions. Its `harm` is positive when low precision did worse.
-"""
+"""Predicted labels against gold ones: their counts, and the verdict on them. No torch."""
 
 import math
-from array import array
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
-from halfproof.stats.paired import Counts
-from halfproof.tasks.errors import ErrorAccumulator, ErrorPair
+from halfproof.record.limits import Limit, as_share
+from halfproof.record.rows import ClassScore, Score
+from halfproof.record.verdicts import Cause, Outcome
+from halfproof.stats.classes import Classes
+from halfproof.stats.counts import (
+    ACCURACY,
+    F1,
+    PRECISION,
+    RECALL,
+    Counts,
+    Labelling,
+    count_interval,
+)
+from halfproof.stats.metric import Metric
+from halfproof.tasks.accumulator import Accumulator, Judgement
+from halfproof.tasks.confusion import Confusion, Scores, overall_scores, scores_by_class
+from halfproof.tasks.judging import at_chance, bounded, judge_metric, most_serious, span
 
-Labelling = Mapping[Any, str]  # place -> label
-Confusion = Counter[tuple[str | None, str | None]]  # (gold, predicted) -> places
-Scores = dict[str, float]
-
-CHUNK_METRICS = ("f1", "precision", "recall")
+CHUNK_METRICS = (F1, PRECISION, RECALL)
 _MOST_PLACES_SEEN = 1000
 
 
@@ -39,6 +46,14 @@ class MatchPair:
         gold = self.gold.items()
         return len(gold ^ self.low.items()) - len(gold ^ self.fp32.items())
 
+    @property
+    def damage(self) -> float:
+        return self.harm
+
+    def lost_any(self, labels: Collection[str]) -> bool:
+        lost = (self.gold.items() & self.fp32.items()) - self.low.items()
+        return any(label in labels for _, label in lost)
+
     def describe(self) -> str:
         places = [p for p in {**self.fp32, **self.low} if self.fp32.get(p) != self.low.get(p)]
         changes = [
@@ -49,16 +64,16 @@ class MatchPair:
         return "; ".join(changes + [f"{len(places) - 2} more"] * (len(places) > 2))
 
 
-class MatchAccumulator:
+class MatchAccumulator(Accumulator[MatchPair]):
     """How many examples had each pair of counts, so memory does not grow with the data."""
 
     def __init__(
         self,
-        gated: tuple[str, ...] = CHUNK_METRICS,
+        metrics: Sequence[Metric] = CHUNK_METRICS,
         shown: Collection[str] = (),
         max_class_drop: float = 0.05,
     ) -> None:
-        self.gated, self.shown, self.max_class_drop = gated, shown, max_class_drop
+        self.metrics, self.shown, self.max_class_drop = metrics, shown, max_class_drop
         self.counts: Counter[tuple[Counts, Counts]] = Counter()
         self.class_counts: dict[str, Counter[tuple[Counts, Counts]]] = defaultdict(Counter)
         self._confusions: tuple[Confusion, Confusion] = Counter(), Counter()
@@ -87,7 +102,7 @@ class MatchAccumulator:
                 if len(self._places_seen[label]) < _MOST_PLACES_SEEN:
                     self._places_seen[label].add(place)
 
-    def merge(self, other: "MatchAccumulator") -> None:
+    def merge(self, other: Self) -> None:
         self.counts.update(other.counts)
         for label, counts in other.class_counts.items():
             self.class_counts[label].update(counts)
@@ -108,27 +123,69 @@ class MatchAccumulator:
 
     def scores(self) -> tuple[Scores, Scores]:
         """Scores for FP32 and for the low precision, from scikit-learn."""
-        fp32, low = (self._overall(confusion) for confusion in self._confusions)
+        fp32, low = (overall_scores(each, ACCURACY in self.metrics) for each in self._confusions)
         return fp32, low
 
     def class_scores(self) -> dict[str, tuple[int, Scores, Scores]]:
-        """Each class's gold count, and its scores for FP32 and for the low precision."""
-        labels = _labels(self._confusions[0] + self._confusions[1])
-        if not labels:
-            return {}
-        fp32, low = (_sklearn_scores(confusion, labels, None) for confusion in self._confusions)
-        return {
-            label: (int(fp32[3][at]), _named([s[at] for s in fp32]), _named([s[at] for s in low]))
-            for at, label in enumerate(labels)
-        }
+        return scores_by_class(*self._confusions)
 
-    def only_class(self) -> str | None:
+    def judge(self, limit: Limit) -> Judgement:
+        fp32, low = self.scores()
+        scores = {name: Score(fp32[name], low[name], fp32[name] - low[name]) for name in fp32}
+        outcomes = []
+        for metric in self.metrics:
+            name, interval = metric.name, count_interval(self.counts, metric)
+            if interval and not math.isclose(interval.drop, fp32[name] - low[name], abs_tol=1e-9):
+                raise RuntimeError(f"The counts and scikit-learn disagree on {name}.")
+            scores[name], outcome = judge_metric(metric, fp32[name], low[name], interval, limit)
+            outcomes.append(outcome)
+
+        classes, broken = self._judge_classes(max(self.max_class_drop, as_share(limit)))
+        if (only := self._only_class()) is not None:
+            reason = (
+                f"every gold label is {only}, so a model that ignores its input would score as "
+                "well.\nAdd examples of the other classes."
+            )
+            outcomes.append(Outcome(Cause.AT_CHANCE, reason))
+        elif self._no_better_than_chance():
+            name = self.metrics[0].name
+            outcomes.append(
+                at_chance(f"FP32's {name} of {fp32[name]:.4f} is no better than chance")
+            )
+        return Judgement(most_serious(outcomes + broken, self.examples), scores, classes)
+
+    def _judge_classes(self, limit: float) -> tuple[dict[str, ClassScore], list[Outcome]]:
+        """Thin evidence on a class decides nothing, unless the class is all but gone."""
+        classes, outcomes, evidence = {}, [], Classes(self.class_counts)
+        for name, (gold, fp32, low) in self.class_scores().items():
+            metrics = {key: Score(fp32[key], low[key], fp32[key] - low[key]) for key in fp32}
+            interval, outcome = evidence.recall_drop(name), None
+            metrics["recall"] = replace(bounded(metrics["recall"], interval), limit=limit)
+            if interval and interval.drop > limit:
+                reason = (
+                    f"the recall of class {name} fell from {fp32['recall']:.4f} to "
+                    f"{low['recall']:.4f}.\nThe drop is {span(interval)}; the limit for one class "
+                    f"is {limit:g}."
+                )
+                if interval.lower > limit:
+                    outcome = Outcome(Cause.ACCURACY, reason)
+                elif evidence.is_wiped_out(name):
+                    reason += (
+                        " The other classes flip too rarely to explain it. Add examples of this "
+                        f"class, which has {interval.examples:,}."
+                    )
+                    outcome = Outcome(Cause.TOO_FEW_EXAMPLES, reason)
+            outcomes += [outcome] if outcome else []
+            classes[name] = ClassScore(gold, metrics, bool(outcome) or name in self.shown)
+        return classes, outcomes
+
+    def _only_class(self) -> str | None:
         """The gold label, if every place has the same one."""
         label, *others = self.class_counts or [None]
         filled = label is not None and self.totals()[0][2] >= self._places_for(label)
         return label if filled and not others else None
 
-    def no_better_than_chance(self) -> bool:
+    def _no_better_than_chance(self) -> bool:
         """Whether FP32's own predictions, put in random places, would do about as well."""
         gold: Counter[str | None] = Counter()
         predicted: Counter[str | None] = Counter()
@@ -148,86 +205,3 @@ class MatchAccumulator:
 
     def _places_for(self, label: str) -> int:
         return self._places or self.examples * len(self._places_seen[label])
-
-    def _overall(self, confusion: Confusion) -> Scores:
-        labels = _labels(confusion)
-        micro = _named(_sklearn_scores(confusion, labels, "micro") if labels else [0.0] * 3)
-        if "accuracy" not in self.gated:
-            return micro
-        # With one label an example, all three micro averages are just the accuracy.
-        return {"accuracy": micro["recall"], **_named(_sklearn_scores(confusion, labels, "macro"))}
-
-
-def _labels(confusion: Confusion) -> list[str]:
-    return sorted({label for pair in confusion for label in pair if label is not None})
-
-
-def _sklearn_scores(
-    confusion: Confusion, labels: list[str], average: str | None
-) -> list[np.ndarray]:
-    from sklearn.metrics import precision_recall_fscore_support  # a second to import
-
-    index: dict[str | None, int] = {None: -1, **{label: at for at, label in enumerate(labels)}}
-    cells = [(index[gold], index[found], places) for (gold, found), places in confusion.items()]
-    gold, predicted, weights = zip(*cells, (-1, -1, 1), strict=True)  # never empty
-    return list(
-        precision_recall_fscore_support(
-            gold,
-            predicted,
-            labels=range(len(labels)),
-            average=average,
-            sample_weight=weights,
-            zero_division=0,
-        )
-    )
-
-
-def _named(values: list[np.ndarray] | list[float]) -> Scores:
-    return dict(zip(("precision", "recall", "f1"), map(float, values[:3]), strict=True))
-
-
-@dataclass(frozen=True, slots=True)
-class LossPair:
-    """Negative log-likelihoods, summed over the example's tokens."""
-
-    fp32: float
-    low: float
-    guessing: float
-    tokens: int
-
-    @property
-    def changed(self) -> bool:
-        """Every loss moves a little. This is a move of over 1% in the example's perplexity."""
-        return not abs(self.harm) <= 0.01
-
-    @property
-    def harm(self) -> float:
-        return (self.low - self.fp32) / self.tokens
-
-    def describe(self) -> str:
-        return f"loss per token {self.fp32 / self.tokens:.4f} became {self.low / self.tokens:.4f}"
-
-
-class LossAccumulator:
-    def __init__(self) -> None:
-        self.fp32, self.low, self.tokens = array("d"), array("d"), array("d")
-        self._guessing = 0.0
-
-    def add(self, pair: LossPair) -> None:
-        self.fp32.append(pair.fp32)
-        self.low.append(pair.low)
-        self.tokens.append(pair.tokens)
-        self._guessing += pair.guessing
-
-    def merge(self, other: "LossAccumulator") -> None:
-        self.fp32 += other.fp32
-        self.low += other.low
-        self.tokens += other.tokens
-        self._guessing += other._guessing
-
-    def no_better_than_chance(self) -> bool:
-        return sum(self.fp32) >= 0.98 * self._guessing
-
-
-Pair = MatchPair | LossPair | ErrorPair
-Accumulator = MatchAccumulator | LossAccumulator | ErrorAccumulator

@@ -1,0 +1,45 @@
+"""The metrics of predicted labels that either match a gold one or do not."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from halfproof.stats.metric import Floats, Metric
+from halfproof.stats.paired import Interval, paired_interval
+
+Labelling = Mapping[Any, str]  # place -> label
+Counts = tuple[int, int, int]  # correct, predicted, gold
+PairedCounts = Mapping[tuple[Counts, Counts], int]  # examples, by FP32's and the candidate's counts
+
+
+def count_matches(predicted: Labelling, gold: Labelling) -> Counts:
+    return len(gold.items() & predicted.items()), len(predicted), len(gold)
+
+
+def _ratio(top: Floats, bottom: Floats) -> Floats:
+    return np.divide(top, bottom, out=np.zeros(np.shape(top)), where=bottom > 0)
+
+
+def _on_counts(name: str, score: Any) -> Metric:
+    return Metric(
+        name,
+        statistics=count_matches,
+        score=score,
+        failed=lambda correct, predicted, gold: (0, predicted, gold),
+    )
+
+
+PRECISION = _on_counts("precision", lambda correct, predicted, gold: _ratio(correct, predicted))
+RECALL = _on_counts("recall", lambda correct, predicted, gold: _ratio(correct, gold))
+F1 = _on_counts("f1", lambda correct, predicted, gold: _ratio(2 * correct, predicted + gold))
+ACCURACY = _on_counts("accuracy", RECALL.score)
+
+
+def count_interval(counts: PairedCounts, metric: Metric, comparisons: int = 1) -> Interval | None:
+    if not counts:
+        return None
+    ordered = sorted(counts)  # so that the sums round alike however the data was ordered
+    pairs = np.array(ordered, dtype=np.float64)
+    weights = np.array([counts[pair] for pair in ordered], dtype=np.float64)
+    return paired_interval(metric, pairs[:, 0], pairs[:, 1], weights, comparisons, is_bounded=True)
