@@ -12,14 +12,17 @@ class Role:
     noun: str
     option: str
     names: tuple[str, ...]  # what people call this column
+    preferred: tuple[str, ...] = ()  # names that win over those
 
     def matches(self, header: Sequence[str], chosen: Column) -> list[int]:
         """The columns with the chosen name, or with a usual one if no name was chosen."""
         if isinstance(chosen, str) and chosen in header and as_number(chosen) is None:
             return [at for at, name in enumerate(header) if name == chosen]
         named = chosen is not None and as_number(chosen) is None
-        wanted = (plain(str(chosen)),) if named else self.names
-        return [at for at, name in enumerate(header) if plain(name) in wanted]
+        plains = [plain(name) for name in header]
+        preferred = set(plains) & set(self.preferred)
+        wanted = (plain(str(chosen)),) if named else preferred or self.names
+        return [at for at, name in enumerate(plains) if name in wanted]
 
     def find(
         self, source: Source, line: int, header: Sequence[str], width: int, chosen: Column
@@ -53,7 +56,14 @@ class Role:
 
 TOKEN = Role("token", "--token-column", ("token", "tokens", "word", "words", "form"))
 TAG = Role("tag", "--tag-column", ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"))
-PREDICTED = Role("prediction", "--predicted-column", TAG.names)
+# A file of predictions often keeps the gold column too, which would be scored against itself.
+_PREDICTIONS = tuple(
+    f"{name}{what}{plural}"
+    for name in ("pred", "predicted", "prediction", "y_pred")
+    for what in ("", "_tag", "_label", "_class", "_value")
+    for plural in ("", "s")
+)
+PREDICTED = Role("prediction", "--predicted-column", TAG.names, _PREDICTIONS)
 TEXT = Role("text", "--text-column", ("text", "sentence", "review", "content", "tweet", "document"))
 LABEL = Role(
     "label", "--label-column", ("label", "labels", "class", "sentiment", "target", "category")

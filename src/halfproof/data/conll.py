@@ -1,12 +1,13 @@
 """CoNLL columns and CoNLL-U: a token a line, and a blank line after each sentence."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from halfproof.data.chunks import CHUNK_TAG, has_positions, position_first
-from halfproof.data.columns import PREDICTED, TAG, TOKEN, Role
+from halfproof.data.columns import PREDICTED, TAG, TOKEN, Role, plain
 from halfproof.data.conll_rows import WORD_ID, Sheet, read_sheet
 from halfproof.data.examples import Sentence
-from halfproof.data.ids import tag_id
+from halfproof.data.ids import names_by_id, tag_id
 from halfproof.data.source import Source
 
 
@@ -24,6 +25,8 @@ def read_conll(source: Source, role: Role = TAG) -> list[Sentence]:
     tag = role.find(source, line, sheet.header, width, options.tag_column)
     if tag is None:
         tag = _tag_column(source, sheet, role)
+    elif options.tag_column is None and plain(sheet.header[tag]) not in role.preferred:
+        _refuse_later_rivals(source, sheet, role, tag)
     token = TOKEN.find(
         source, line, sheet.header, width, options.token_column if width > 1 else None
     )
@@ -48,6 +51,8 @@ def _tag_column(source: Source, sheet: Sheet, role: Role) -> int:
     line, first = sheet.sentences[0][0]
     width = len(first)
     tagged = [at for at in range(1, width) if _holds_chunk_tags(_column(sheet, at))]
+    if tagged and (unmarked := _unmarked_tag_column(source, sheet, role, tagged[-1])):
+        return unmarked
     if not tagged and _holds_chunk_tags(_column(sheet, 0)):
         return 0
     if not tagged and sheet.is_conllu:
@@ -60,13 +65,70 @@ def _tag_column(source: Source, sheet: Sheet, role: Role) -> int:
         return width - 1 if simple else role.require(source, line, sheet.header, width, None)
     # CoNLL-2003 has phrases, then names, and the last is meant. Two columns with the same types
     # are gold and predicted, or outer and inner names. Only in predictions is it safely the last.
-    rivals = [at for at in tagged if _types(sheet, at) & _types(sheet, tagged[-1])]
+    types = _types(_column(sheet, tagged[-1]))
+    rivals = [at for at in tagged if _types(_column(sheet, at)) & types]
     if len(rivals) > 1 and role is not PREDICTED:
         columns = " and ".join(str(at + 1) for at in rivals)
         raise source.error(
             line, f"columns {columns} hold the same kind of tag. Give {role.option}."
         )
     return tagged[-1]
+
+
+def _refuse_later_rivals(source: Source, sheet: Sheet, role: Role, named: int) -> None:
+    """Among predictions, a column that is only called "label" may be the gold one."""
+    if role is not PREDICTED or not _holds_chunk_tags(cells := _column(sheet, named)):
+        return
+    for at in range(named + 1, len(sheet.header)):
+        later = _column(sheet, at)
+        is_alike = set(later) == {"O"} or (
+            _holds_chunk_tags(later) and _types(later) & _types(cells)
+        )
+        if is_alike or (source.options.tag_names and _may_hold_tag_ids(sheet, at, role, {})):
+            names = f"{sheet.header[named]!r} or {sheet.header[at]!r}"
+            line = sheet.sentences[0][0].line
+            raise source.error(line, f"the {role.noun} could be {names}. Give {role.option}.")
+
+
+def _unmarked_tag_column(source: Source, sheet: Sheet, role: Role, last: int) -> int | None:
+    """Ids and bare types do not look like chunk tags, yet may be the tags that are meant."""
+    line, first = sheet.sentences[0][0]
+    names = names_by_id(source.options.tag_names) if source.options.tag_names else {}
+    heads = [at for at, name in enumerate(sheet.header) if plain(name) == "head"]
+    others = [at for at in range(1, len(first)) if at not in (last, *heads)]
+    ids = [at for at in others if _may_hold_tag_ids(sheet, at, role, names)]
+    types = _types(_column(sheet, last))
+    if names and types and not types & _types(names.values()):  # they name another column
+        if len(ids) == 1:
+            return ids[0]
+        rivals = ids
+    else:
+        rivals = [at for at in others if at > last and (at in ids or _has_outside(sheet, at))]
+    if rivals:
+        columns = " or ".join(str(at + 1) for at in sorted([last, *rivals]))
+        advice = role.option + ", and --tag-names for ids" * bool(ids and not names)
+        raise source.error(line, f"the {role.noun} could be in column {columns}. Give {advice}.")
+    return None
+
+
+def _may_hold_tag_ids(sheet: Sheet, at: int, role: Role, names: dict[int, str]) -> bool:
+    """Word numbers and offsets only rise, and a sentence's own number does not change in it."""
+    ids = {cell: tag_id(cell) for cell in set(_column(sheet, at))}
+    rows = [[ids[cells[at]] for _, cells in each] for each in sheet.sentences]
+    sentences = [[number for number in each if number is not None] for each in rows]
+    if 2 * sum(map(len, sentences)) <= sum(map(len, rows)):
+        return False
+    if set(ids.values()) <= set(names):
+        return True
+    if len(ids) == 1:  # a model that finds nothing predicts one id
+        return role is PREDICTED
+    steps = [b - a for each in sentences for a, b in pairwise(each)]
+    return not steps or (min(steps) <= 0 and any(steps))
+
+
+def _has_outside(sheet: Sheet, at: int) -> bool:
+    cells = _column(sheet, at)
+    return 10 * cells.count("O") > len(cells)
 
 
 def _token_column(sheet: Sheet, tag: int) -> int | None:
@@ -96,8 +158,8 @@ def _holds_ids(sheet: Sheet, at: int) -> bool:
     return ids == numbers and any(b != a + 1 for each in numbers for a, b in pairwise(each))
 
 
-def _types(sheet: Sheet, at: int) -> set[str]:
-    return {tag[2:] for tag in position_first(list(set(_column(sheet, at)) - {"O"}))}
+def _types(tags: Iterable[str]) -> set[str]:
+    return {tag[2:] for tag in position_first(list(set(tags) - {"O"}))}
 
 
 def _column(sheet: Sheet, at: int) -> list[str]:

@@ -20,8 +20,8 @@ def write(tmp_path):
     def columns(name, *sides, token="w", gap="\n"):
         blocks = [zip(*map(str.split, each), strict=True) for each in zip(*sides, strict=True)]
         text = gap.join("".join(f"{token} {' '.join(row)}\n" for row in rows) for rows in blocks)
-        (tmp_path / name).write_text(text)
-        return tmp_path / name
+        (path := tmp_path / str(name)).write_text(text)
+        return path
 
     return columns
 
@@ -121,6 +121,47 @@ def test_ids_are_scored_only_by_their_names(write, score):
     assert re.search("fp32, line 1: the tag 0 is an id.*--tag-names", err)
     status, report, _ = score(*files, "--tag-names", "O,B-X,I-X", "--json")
     assert (status, report["f1"], report["low"]["f1"]) == (1, 1, pytest.approx(0.96))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["last", "first"])
+def test_named_ids_are_scored_and_not_the_phrases_beside_them(write, score, order):
+    phrases = ["B-NP I-NP B-VP"] * 1000
+    gold, low = (write(ids, *[phrases, [ids] * 1000][::order]) for ids in ("1 2 0", "0 0 0"))
+    status, report, _ = score(gold, gold, low, "--tag-names=O,B-PER,I-PER", "--json")
+    assert (status, list(report["classes"]), report["low"]["found"]) == (1, ["PER"], 0)
+
+
+@pytest.mark.parametrize(
+    ("gold", "predicted", "options"),
+    [
+        (["B-NP I-NP B-VP", "1 2 0"], ["O O O"], []),
+        (["B-NP I-NP B-VP", "PER PER O"], ["O O O"], []),
+        (["B-X I-X O"], ["B-X I-X O", "0 0 0"], []),
+        (["B-X I-X O"], ["B-X I-X O", "0 0 0"], ["--tag-names=O,B-X,I-X"]),
+        (["B-X I-X O"], ["2 2 1", "B-NP I-NP B-VP", "0 0 0"], ["--tag-names=O,B-X,I-X"]),
+    ],
+)
+def test_a_later_column_that_may_be_the_tags_is_asked_about(write, score, gold, predicted, options):
+    files = (
+        write(name, *([each] * 9 for each in columns))
+        for name, columns in enumerate((gold, predicted))
+    )
+    status, _, err = score(*files, *options)
+    assert status == 2
+    assert re.search(r"could be in column 2 or 3.*Give --(tag|predicted)-column", err)
+
+
+@pytest.mark.parametrize("after", ["0 4 8", "1 2 3", "0.9 0.8 1.0", "x y z"])
+def test_offsets_and_confidences_after_the_tags_are_not_tags(write, score, after):
+    path = write("gold", ["B-X I-X O"] * 9, [after] * 9)
+    assert score(path, path, "--json")[1]["correct"] == 9
+
+
+def test_a_column_of_predictions_wins_over_the_gold_one_beside_it(write, tmp_path, score):
+    (path := tmp_path / "both.csv").write_text("word,prediction,label\nw,O,B-X\nw,B-Y,B-Y\n")
+    assert score(write("gold", ["B-X B-Y"]), path, "--json")[1]["recall"] == 0.5
+    path.write_text("word,label,bf16\nw,B-X,O\nw,B-Y,B-Y\n")
+    assert "could be 'label' or 'bf16'" in score(write("gold", ["B-X B-Y"]), path)[2]
 
 
 def test_a_file_of_slashes_is_never_scored_against_itself(tmp_path, score):
