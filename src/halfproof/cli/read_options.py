@@ -13,10 +13,10 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
     "tag_column": {"metavar": "COLUMN", "help": "the gold tags' column or key"},
     "tag_names": {
         "metavar": "NAME,...",
-        "help": "for tags that are stored as ids: their names in order, as in O,B-PER,I-PER",
+        "help": "for tags or labels stored as ids: their names in order, as in O,B-PER,I-PER",
     },
     "text_column": {"metavar": "COLUMN", "help": "the texts' column or key"},
-    "label_column": {"metavar": "COLUMN", "help": "the labels' column or key"},
+    "label_column": {"metavar": "COLUMN", "help": "the gold labels' or numbers' column or key"},
     "delimiter": {"metavar": "CHAR", "help": "what parts the columns: a character, tab or space"},
     "encoding": {"help": "default: UTF-8, with or without a BOM"},
 }

@@ -29,6 +29,15 @@ class Text:
     line: int
 
 
+@dataclass(frozen=True, slots=True)
+class Value:
+    """One example's label or number, as it is written."""
+
+    text: str
+    line: int
+    key: str | None = None  # its id, if the file has those
+
+
 Example = Sentence | Text
 
 

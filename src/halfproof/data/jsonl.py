@@ -15,7 +15,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json_sentences(source: Source, role: Role = TAG) -> list[Sentence]:
-    records = list(_records(source))
+    records = list(records_in(source))
     if (key := span_key(source, records, role)) is not None:
         sentences = read_spans(source, records, key, role)
         for sentence in sentences:
@@ -36,7 +36,7 @@ def read_json_sentences(source: Source, role: Role = TAG) -> list[Sentence]:
 
 def read_json_texts(source: Source, labelled: bool) -> list[Text]:
     options, texts = source.options, []
-    for line, record in _records(source):
+    for line, record in records_in(source):
         text = _value(source, line, record, TEXT, options.text_column)
         label = _value(source, line, record, LABEL, options.label_column) if labelled else ""
         text, label = _string(source, line, text, TEXT), _string(source, line, label, LABEL)
@@ -44,7 +44,7 @@ def read_json_texts(source: Source, labelled: bool) -> list[Text]:
     return texts
 
 
-def _records(source: Source) -> Iterator[tuple[int, Record]]:
+def records_in(source: Source) -> Iterator[tuple[int, Record]]:
     text, decoder = source.text, json.JSONDecoder(object_pairs_hook=tuple)
     line, start, end = 1, 0, 0
     while found := _RECORD_START.search(text, end):

@@ -98,7 +98,7 @@ def _spelling(source: Source, lines: dict[str, int], role: Role) -> dict[str, st
     """Checks the file's tags, and gives the name by which each is scored."""
     if "" in lines:
         raise source.error(lines[""], f"a tag is missing. Fix it, or check {role.option}.")
-    names = position_first([_named(source, tag, line) for tag, line in lines.items()])
+    names = position_first([named(source, tag, line) for tag, line in lines.items()])
     spaced = [line for tag, line in lines.items() if " " in tag or "\x02" in tag]
     if has_positions(names):
         for name, line in zip(names, lines.values(), strict=True):
@@ -115,7 +115,7 @@ def _spelling(source: Source, lines: dict[str, int], role: Role) -> dict[str, st
     return dict(zip(lines, names, strict=True))
 
 
-def _named(source: Source, tag: str, line: int) -> str:
+def named(source: Source, tag: str, line: int) -> str:
     if source.options.tag_names is None or (number := tag_id(tag)) is None:
         return tag
     names = names_by_id(source.options.tag_names)

@@ -1,0 +1,172 @@
+"""`halfproof score` for a class label or a number an example."""
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from halfproof.cli.scored import Report, Scored, class_table, match_scores
+from halfproof.data.columns import PREDICTED, Role
+from halfproof.data.examples import Value
+from halfproof.data.numbers import as_numbers, is_fraction
+from halfproof.data.source import Source
+from halfproof.data.values import (
+    GOLD,
+    PREDICTED_LABEL,
+    as_labels,
+    lined_up,
+    read_table_of_values,
+    value_column,
+    values_in,
+)
+from halfproof.errors import UsageError
+from halfproof.record.limits import Limit
+from halfproof.record.verdicts import Cause, Outcome
+from halfproof.stats.counts import ACCURACY
+from halfproof.stats.metric import Floats
+from halfproof.stats.residuals import MAE, RMSE
+from halfproof.tasks.accumulator import Judgement, Pair
+from halfproof.tasks.matches import MatchAccumulator, MatchPair
+from halfproof.tasks.measures import MeasureAccumulator, measured_pairs
+
+Side = tuple[Source, list[Value]]
+
+_LISTED = 5
+
+
+def score_labels(source: Source, runs: list[Source], predicted_column: str | None) -> Scored:
+    sides = _read(source, runs, PREDICTED_LABEL, predicted_column)
+    gold, *found = (as_labels(*side) for side in sides)
+    for side, labels in zip(sides[1:], found, strict=True):
+        _require_the_same_kind(side, set(labels), set(gold))
+    pairs = [
+        MatchPair({None: right}, {None: fp32}, {None: low})
+        for right, fp32, low in zip(gold, found[0], found[-1], strict=True)
+    ]
+    accumulator = MatchAccumulator((ACCURACY,))
+    for pair in pairs:
+        accumulator.add(pair)
+
+    def table(scores: Report) -> str:
+        counts = "accuracy {accuracy:.4f}, {correct:,} correct".format_map(scores)
+        return f"{counts}\n{class_table(scores, 'macro')}"
+
+    changed = [at for at, pair in enumerate(pairs) if pair.changed]
+    scored = _scored("label", pairs, changed, sides[0][1])
+    return scored(sides=match_scores(accumulator), table=table, judge=accumulator.judge)
+
+
+def _require_the_same_kind(side: Side, found: set[str], gold: set[str]) -> None:
+    source, values = side
+    if not any(map(is_fraction, gold)) and any(map(is_fraction, found)):
+        value = next(value for value in values if is_fraction(value.text))
+        advice = "Save the predicted class and not its score, or give --task regression."
+        raise source.error(value.line, f"{value.text} is not a label. {advice}")
+    if len(found) > 1 and not found & gold:
+        raise UsageError(
+            f"{source.path} has no label in common with the gold file: it has {min(found)!r:.60}, "
+            f"and that has {min(gold)!r:.60}. Name ids with --tag-names, or check "
+            "--predicted-column."
+        )
+
+
+def score_numbers(source: Source, runs: list[Source], predicted_column: str | None) -> Scored:
+    sides = _read(source, runs, PREDICTED, predicted_column)
+    gold, *found = (np.array(as_numbers(*side)) for side in sides)
+    # Only the low precision's NaN is a result.
+    for (each, values), numbers in zip(sides, (gold, found[0]), strict=False):
+        for at in np.flatnonzero(~np.isfinite(numbers)):
+            raise each.error(values[at].line, "the number is missing, or is not finite.")
+    fp32, low, metrics = found[0], found[-1], (MAE, RMSE)
+    with np.errstate(all="ignore"):
+        before, after = (
+            [np.stack(np.broadcast_arrays(*m.statistics(side, gold)), 1) for m in metrics]
+            for side in (fp32, low)
+        )
+
+    def describe(at: int) -> str:
+        return f"{fp32[at]:.7g} became {low[at]:.7g} (gold: {gold[at]:.7g})"
+
+    pairs = measured_pairs(
+        metrics, before, after, [partial(describe, at) for at in range(len(gold))]
+    )
+    accumulator = MeasureAccumulator(metrics)
+    for pair in pairs:
+        accumulator.add(pair)
+
+    def judge(limit: Limit) -> Judgement:
+        finding = accumulator.judge(limit)
+        if not (broken := int((~np.isfinite(low)).sum())):
+            return finding
+        reason = f"{broken:,} of {len(low):,} predictions are missing, NaN or infinite."
+        return replace(finding, outcome=Outcome(Cause.NONFINITE, reason))
+
+    scored = _scored("number", pairs, np.flatnonzero(fp32 != low).tolist(), sides[0][1])
+    return scored(
+        sides=[_errors(gold, fp32), _errors(gold, low)],
+        table="MAE {mae:.6g}, RMSE {rmse:.6g}".format_map,
+        judge=judge,
+    )
+
+
+def _errors(gold: Floats, predicted: Floats) -> Report:
+    from sklearn.metrics import mean_absolute_error, root_mean_squared_error
+
+    if not np.isfinite(predicted).all():
+        return {"mae": math.nan, "rmse": math.nan}
+    return {
+        "mae": float(mean_absolute_error(gold, predicted)),
+        "rmse": float(root_mean_squared_error(gold, predicted)),
+    }
+
+
+def _scored(
+    noun: str, pairs: Sequence[Pair], changed: list[int], gold: list[Value]
+) -> Callable[..., Scored]:
+    worst = heapq.nlargest(_LISTED, changed, key=lambda at: pairs[at].harm)
+    return partial(
+        Scored,
+        noun=noun,
+        sizes={"examples": len(pairs)},
+        heading=f"{len(pairs):,} examples",
+        changed=len(changed),
+        changes=[
+            f"{len(changed):,} of {len(pairs):,} examples changed.",
+            *(
+                f"  example {at + 1}, gold line {gold[at].line}: {pairs[at].describe()}"
+                for at in worst
+            ),
+        ],
+    )
+
+
+def _read(
+    source: Source, runs: list[Source], role: Role, predicted_column: str | None
+) -> list[Side]:
+    """The gold values, and then those of each run, in the same order."""
+    if not runs:
+        return _read_combined(source, role, predicted_column)
+    chosen = source.options.label_column
+    gold = values_in(source, read_table_of_values(source, chosen), GOLD, chosen)
+    sides = [(source, gold)]
+    for run in runs:
+        table = read_table_of_values(run, predicted_column, chosen)
+        found = values_in(run, table, role, predicted_column)
+        sides.append((run, lined_up(run, found, gold)))
+    return sides
+
+
+def _read_combined(source: Source, role: Role, predicted_column: str | None) -> list[Side]:
+    chosen = source.options.label_column
+    table = read_table_of_values(source, chosen, predicted_column)
+    usual = (None, None) if table.header else (-2, -1)
+    columns = (GOLD, chosen or usual[0]), (role, predicted_column or usual[1])
+    if len({value_column(source, table, *column) for column in columns}) == 1:
+        raise UsageError(
+            f"{source.path}: one column would be scored against itself. Give a PREDICTED file "
+            "too, or --label-column and --predicted-column."
+        )
+    return [(source, values_in(source, table, *column)) for column in columns]

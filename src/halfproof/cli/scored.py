@@ -1,0 +1,50 @@
+"""What `halfproof score` has found, whatever the files hold."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from halfproof.record.limits import Limit
+from halfproof.tasks.accumulator import Judgement
+from halfproof.tasks.matches import MatchAccumulator
+from halfproof.text import printable
+
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """With one file of predictions, both sides are that one."""
+
+    noun: str
+    sizes: dict[str, int]
+    heading: str
+    sides: list[Report]  # FP32's scores, and the low precision's
+    table: Callable[[Report], str]
+    changed: int
+    changes: list[str]
+    judge: Callable[[Limit], Judgement]
+
+
+def match_scores(accumulator: MatchAccumulator) -> list[Report]:
+    reports, by_class = [], accumulator.class_scores()
+    for side, scores in enumerate(accumulator.scores()):
+        correct, found, gold = accumulator.totals()[side]
+        classes = {name: {**each[side], "gold": count} for name, (count, *each) in by_class.items()}
+        counts = {"gold": gold, "found": found, "correct": correct}
+        reports.append({**scores, **counts, "classes": classes})
+    return reports
+
+
+def class_table(scores: Report, total: str) -> str:
+    headers = ("precision", "recall", "f1", "gold")
+    named = [(total, scores), *scores["classes"].items()]
+    rows = [[name, *(each[header] for header in headers)] for name, each in named]
+    return tabulate(rows, ("", *headers), floatfmt=".4f")
+
+
+def note(text: str) -> None:
+    print(printable(f"Note: {text}"), file=sys.stderr)

@@ -1,0 +1,105 @@
+"""Whether a gold file holds tags, class labels or numbers, where it leaves no doubt."""
+
+import re
+
+from halfproof.data.cells import Table
+from halfproof.data.chunks import CHUNK_TAG, has_positions
+from halfproof.data.columns import PREDICTED, TAG, TOKEN
+from halfproof.data.examples import Sentence, Value
+from halfproof.data.numbers import is_fraction, is_number
+from halfproof.data.read import read_sentences
+from halfproof.data.source import Source
+from halfproof.data.values import GOLD, read_table_of_values, values_in
+from halfproof.errors import UsageError
+
+TASKS = TAGGING, CLASSIFICATION, REGRESSION = "tagging", "classification", "regression"
+
+_LONGEST_SENTENCE = 200  # on average. Longer runs of rows are a table with a stray blank line.
+_SAMPLE = 10_000  # characters
+_ASK = "Give --task classification for class labels, regression for quantities, or tagging."
+
+
+def task_of(source: Source, runs: int) -> str:
+    """`runs` is how many files of predictions there are. With none, this one has them."""
+    options = source.options
+    if options.label_column is not None:
+        return _task_of_values(source, *_gold(source)) or CLASSIFICATION
+    for_tags = options.token_column, options.tag_column, options.tag_names
+    if any(for_tags) or source.format in ("conll", "conllu", "lines"):
+        return TAGGING
+    try:
+        sentences = read_sentences(source, TAG if runs else PREDICTED)
+    except UsageError as error:
+        if _has_chunk_tags(source):
+            return TAGGING  # whose reader says what is wrong
+        as_tags, may_be_tags = error, False
+    else:
+        if _are_tags(sentences):
+            return TAGGING
+        as_tags = source.error(
+            sentences[0].line, "a row could be a word and its tag, or an example of its own."
+        )
+        # The scores are the same either way. Only a verdict depends on what an example is.
+        may_be_tags = runs < 2 and _look_like_words(sentences)
+    try:
+        table, values = _gold(source)
+    except UsageError as error:
+        doubt = f"As tags: {as_tags}\nAs labels or numbers: {error}\n{_ASK}"
+    else:
+        if task := _task_of_values(source, table, values):
+            return task
+        doubt = f"{as_tags} {_ASK}"
+    if may_be_tags:
+        return TAGGING
+    raise UsageError(doubt)
+
+
+def _has_chunk_tags(source: Source) -> bool:
+    words = re.findall(r"""[^\s,;|"'\[\]]+""", source.text[:_SAMPLE])
+    tags = [word for word in words if word not in ("B", "I") and CHUNK_TAG.fullmatch(word)]
+    return 2 * len(tags) > source.text.count("\n", 0, _SAMPLE)
+
+
+def _are_tags(sentences: list[Sentence]) -> bool:
+    if any(len(set(each.lines)) < len(each.lines) or each.spans for each in sentences):
+        return True  # several on a line
+    tags = list({tag for sentence in sentences for tag in sentence.tags})
+    if has_positions(tags) and any(len(tag) > 1 or tag == "O" for tag in tags):
+        return True
+    tokens = sum(len(sentence.tags) for sentence in sentences)
+    is_parted = len(sentences) > 1 and tokens <= _LONGEST_SENTENCE * len(sentences)
+    return is_parted and _look_like_words(sentences)
+
+
+def _look_like_words(sentences: list[Sentence]) -> bool:
+    tokens = [token for sentence in sentences for token in sentence.tokens]
+    tags = {tag for sentence in sentences for tag in sentence.tags}
+    return not _are_texts(tokens) and 2 * sum(map(is_fraction, tags)) <= len(tags)
+
+
+def _are_texts(cells: list[str]) -> bool:
+    return 2 * sum(" " in cell for cell in cells) > len(cells)
+
+
+def _gold(source: Source) -> tuple[Table, list[Value]]:
+    table = read_table_of_values(source, chosen := source.options.label_column)
+    return table, values_in(source, table, GOLD, chosen)
+
+
+def _task_of_values(source: Source, table: Table, values: list[Value]) -> str | None:
+    """None if they may be tags."""
+    cells = [value.text for value in values]
+    if 2 * sum(map(is_number, cells)) > len(cells):
+        if any(map(is_fraction, cells)):
+            return REGRESSION
+        raise source.error(values[0].line, f"whole numbers could be labels or quantities. {_ASK}")
+    if TOKEN.matches(table.header, None):
+        return None
+    if table.header or source.format == "jsonl":
+        return CLASSIFICATION
+    if table.width > 1:
+        has_texts = any(_are_texts(table.column(at)) for at in range(table.width))
+        return CLASSIFICATION if has_texts else None
+    blank_lines = values[-1].line - values[0].line + 1 - len(values)
+    has_sentences = blank_lines > 1 and len(values) <= _LONGEST_SENTENCE * blank_lines
+    return None if has_sentences or _are_texts(cells) else CLASSIFICATION

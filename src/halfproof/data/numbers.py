@@ -1,0 +1,58 @@
+"""A column of numbers, as Python, NumPy or a spreadsheet of any country writes them."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from halfproof.data.examples import Value
+from halfproof.data.source import Source
+
+_NONFINITE = re.compile(r"[-+]?(nan|inf|infinity)|-nan\(ind\)|n/?a|#n/a|null|none|", re.IGNORECASE)
+
+
+def _style(point: str, groups: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}([{groups} \u00a0\u202f'\u2019]\d{{3}})+|\d+"
+    return re.compile(rf"[-+\u2212]?(({whole})([{point}]\d*)?|[{point}]\d+)([eE][-+]?\d+)?")
+
+
+_STYLES = {".": _style(".", ","), ",": _style(",", ".")}  # by the decimal mark
+
+
+def is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in (*_STYLES.values(), _NONFINITE))
+
+
+def is_fraction(cell: str) -> bool:
+    """Whether it is a number that is not whole, however it is read."""
+    readings = [_parsed(cell, point) for point, style in _STYLES.items() if style.fullmatch(cell)]
+    if "," not in cell:
+        readings = readings[:1]
+    return bool(readings) and not any(number.is_integer() for number in readings)
+
+
+def as_numbers(source: Source, values: Sequence[Value]) -> list[float]:
+    """An empty cell is NaN. The whole column settles which mark is the decimal one."""
+    written = [value for value in values if not _NONFINITE.fullmatch(value.text)]
+    misfits = {
+        point: [value for value in written if not style.fullmatch(value.text)]
+        for point, style in _STYLES.items()
+    }
+    point = min(misfits, key=lambda point: len(misfits[point]))
+    for value in misfits[point]:
+        problem = "is not written like the rest" if is_number(value.text) else "is not a number"
+        raise source.error(value.line, f"{value.text!r:.60} {problem}. Fix it, or check --task.")
+    for value in () if any(misfits.values()) else written:
+        if "," in value.text:
+            raise source.error(
+                value.line,
+                f"the comma in {value.text} could mark decimals or thousands. Save the numbers "
+                "with a decimal point, and with nothing between thousands.",
+            )
+    return [_parsed(value.text, point) for value in values]
+
+
+def _parsed(cell: str, point: str) -> float:
+    if _NONFINITE.fullmatch(cell):
+        return float(cell) if "inf" in cell.lower() else math.nan
+    digits = re.sub(rf"[^-+\deE{point}]", "", cell.replace("\u2212", "-"))
+    return float(digits.replace(point, "."))
