@@ -1,7 +1,6 @@
 """Something to judge against FP32."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -14,6 +13,7 @@ from halfproof.errors import UsageError
 from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import FP32, Precision, precision_of
 from halfproof.hardware.switches import state_preserved
+from halfproof.lowering.copies import for_inference
 from halfproof.lowering.modes import Lowering
 from halfproof.lowering.plan import Plan
 from halfproof.record.rows import BROUGHT
@@ -104,8 +104,7 @@ class Candidate:
             )
         if not isinstance(built, nn.Module):
             return Prepared(built)
-        with suppress(NotImplementedError):  # an exported program has no training mode to leave
-            built.eval()
+        for_inference(built)
         floats = (each.dtype for each in built.parameters() if each.is_floating_point())
         return Prepared(partial(_with_inputs_cast, built, next(floats, torch.float32)), built)
 

@@ -1,6 +1,7 @@
 """Finds what an earlier FP32 call left in a cache, where a served model would start with nothing.
 
-A cache and a constant look alike. They differ in that a cache, once emptied, is filled again.
+A cache and a constant look alike. A cache, once emptied, is filled again with the same values,
+which a constant is not, nor a statistic that was fitted on first use.
 """
 
 from collections import defaultdict
@@ -9,7 +10,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from halfproof.check.auditor import Auditor
 from halfproof.check.provenance import storage_of
@@ -42,7 +45,9 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
     caches, runner = Caches(), auditor.runner
 
     def was_read(value: Any) -> bool:
-        return any(storage_of(tensor) in auditor.trail.read for tensor in tensors_in(value))
+        """An array is read where the audit cannot see."""
+        read = (storage_of(tensor) in auditor.trail.read for tensor in tensors_in(value))
+        return is_a(value, np.ndarray) or any(read)
 
     def runs(side: Side) -> bool:
         try:
@@ -51,16 +56,19 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
             return False
         return True
 
-    for place, empty in islice(_in_shared_state(places, was_read), _MOST_TRIED):
-        side = Side(places, {place: empty})
-        if runs(side) and _has_tensor(side.own[place]):
+    for place, empty in islice(_in_shared_state(places, was_read, runner.side), _MOST_TRIED):
+        side, before = Side(places, {place: empty}), place.read()
+        read = [key for key in empty if was_read(before[key])]
+        if runs(side) and _is_refilled(before, side.own[place], read):
             caches.shared.setdefault(place, {}).update(empty)
 
     for attributes in islice(_in_attributes(runner.model, was_read), _MOST_TRIED * has_run):
         slots = [(vars(runner.model.get_submodule(name)), key) for name, key in attributes]
         filled = [own[key] for own, key in slots]
         Caches(attributes=attributes).empty(runner.model)
-        if runs(runner.side) and all(_has_tensor(own.get(key)) for own, key in slots):
+        if runs(runner.side) and all(
+            _same(old, own.get(key)) for (own, key), old in zip(slots, filled, strict=True)
+        ):
             caches.attributes += attributes
         for (own, key), value in zip(slots, filled, strict=True):
             own[key] = value
@@ -68,15 +76,16 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
 
 
 def _in_shared_state(
-    places: list[Place], was_read: Callable[[Any], bool]
+    places: list[Place], was_read: Callable[[Any], bool], ran: Side
 ) -> Iterator[tuple[Place, Entries]]:
     for place in places:
         entries = place.read()
         keys = [key for key, value in entries.items() if not is_a(value, dict) and was_read(value)]
         if place.is_namespace:
             yield from ((place, {key: None}) for key in keys)
-        elif keys:
-            yield place, {key: ABSENT for key in entries if _has_tensor(entries[key])}
+        # One that the pass added to may hold the tables for other batches' lengths.
+        elif (keys or place in ran.own) and (empty := _without_tensors(entries)):
+            yield place, empty
 
 
 def _in_attributes(model: nn.Module, was_read: Callable[[Any], bool]) -> Iterator[Attributes]:
@@ -93,5 +102,31 @@ def _emptied(value: Any) -> Any:
     return type(value)() if type(value) in (dict, list) else None
 
 
-def _has_tensor(value: Any) -> bool:
-    return next(tensors_in(value), None) is not None
+def _without_tensors(entries: Entries) -> Entries:
+    return {key: ABSENT for key, value in entries.items() if _tensors(value)}
+
+
+def _is_refilled(before: Entries, after: Entries, read: list[Any]) -> bool:
+    refilled = [key for key in read if _tensors(after.get(key))]
+    return bool(_without_tensors(after)) and all(_same(before[k], after[k]) for k in refilled)
+
+
+def _same(old: Any, new: Any) -> bool:
+    """As far as both go, since a table may have been made for a longer input."""
+
+    def agree(one: Tensor, other: Tensor) -> bool:
+        if one.dim() != other.dim() or one.dtype != other.dtype:
+            return False
+        both = tuple(slice(min(sizes)) for sizes in zip(one.shape, other.shape, strict=True))
+        return torch.allclose(one[both].cpu(), other[both].cpu(), atol=1e-6, equal_nan=True)
+
+    if is_a(old, dict) and is_a(new, dict):
+        return _is_refilled(old, new, list(old))
+    pairs = list(zip(_tensors(old), _tensors(new), strict=False))
+    return bool(pairs) and all(agree(*pair) for pair in pairs)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if is_a(value, np.ndarray):
+        return [torch.from_numpy(value.copy())] if value.dtype.kind in "bif" else []
+    return list(tensors_in(value))

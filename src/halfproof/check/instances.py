@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from halfproof.check.shared_state import shared_places
 from halfproof.errors import UsageError
 from halfproof.hardware.switches import state_preserved
-from halfproof.lowering.copies import inference_copy, parts_of, require_fp32
+from halfproof.lowering.copies import for_inference, inference_copy, parts_of, require_fp32
 from halfproof.lowering.references import is_a
 from halfproof.tasks.case import Case
 
@@ -51,10 +51,10 @@ class Instances:
                     f"{self._case.name}: the function builds different models: they differ in "
                     f"{name}. Build one, and pass that."
                 )
-            if not torch.equal(first, again):
+            if ((first != again) & (first == first)).any():  # NaN is unequal to itself
                 with torch.inference_mode(again.is_inference()):
                     again.copy_(first)
-        return model.eval()
+        return for_inference(model)
 
     def _built_again(self) -> nn.Module:
         with state_preserved(self._device), torch.set_grad_enabled(self._grad):

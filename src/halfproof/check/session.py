@@ -73,7 +73,15 @@ class Session:
         return self._reference
 
     def _examine(self, auditor: Auditor, first: Batch) -> None:
+        lazy = {
+            name: each for name, each in auditor.runner.model.named_parameters() if is_lazy(each)
+        }
         audit, _ = auditor.watch(first)
+        if drawn := [name for name, parameter in lazy.items() if not is_lazy(parameter)]:
+            raise UsageError(
+                f"{drawn[0]} is lazy and has no values yet, so each side would draw its own. Load "
+                "the model's weights, or run it once."
+            )
         if (share := audit.share("bf16") + audit.share("fp16")) > 0:
             raise UsageError(
                 f"The baseline must be true FP32, but the model runs {share:.0%} of its "

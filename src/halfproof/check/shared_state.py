@@ -4,6 +4,7 @@ No copy separates these. So each side of a check has its own version of whatever
 in, which is put in place for its calls and taken out again.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -50,7 +51,7 @@ class Place:
             return {key: cell.cell_contents for key, cell in filled}
         entries = vars(self.holder) if is_a(self.holder, type) else self.holder
         if self.names is None:
-            return dict(entries)
+            return dict(_base_of(entries).items(entries))
         return {name: entries[name] for name in self.names & entries.keys()}
 
     def write(self, entries: Entries) -> None:
@@ -58,9 +59,10 @@ class Place:
             owner: Any = self.cells.get(key, self.holder)
             name = "cell_contents" if self.cells else key
             if is_a(owner, dict) and value is ABSENT:
-                owner.pop(key, None)
+                if dict.__contains__(owner, key):
+                    _base_of(owner).__delitem__(owner, key)
             elif is_a(owner, dict):
-                owner[key] = value
+                _base_of(owner).__setitem__(owner, key, value)
             elif value is ABSENT:
                 with suppress(AttributeError):
                     delattr(owner, name)
@@ -177,6 +179,11 @@ class _Search:
     def _namespace(self, holder: Any, entries: Mapping[str, Any], names: set[str] | None) -> None:
         self._namespaces.append(entries)
         self.places.setdefault(id(holder), Place(holder, names))
+
+
+def _base_of(entries: Any) -> Any:
+    """A subclass's own methods may build values, or refuse to store them."""
+    return OrderedDict if is_a(entries, OrderedDict) else dict
 
 
 def _is_empty(cell: CellType) -> bool:

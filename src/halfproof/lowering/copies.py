@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections import defaultdict
 from concurrent.futures import Executor
+from contextlib import suppress
 from copy import deepcopy
 from functools import lru_cache, partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -73,7 +74,13 @@ def inference_copy(model: nn.Module) -> nn.Module:
         if key in originals:
             tied = f"original's module {originals[key]}" if originals[key] else "original"
             raise UsageError(f"In a copy of the model, {path} is still the {tied}. {OWN_INSTANCE}")
-    return copy.eval()
+    return for_inference(copy)
+
+
+def for_inference(model: nn.Module) -> nn.Module:
+    with suppress(NotImplementedError):  # an exported program has no training mode to leave
+        model.eval()  # which returns None where `train` is overridden so
+    return model
 
 
 class _Copier:

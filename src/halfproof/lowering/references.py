@@ -20,6 +20,7 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 Memoized: Any = type(lru_cache(len))
@@ -64,8 +65,9 @@ def reachable(root: Any, name: str, enter: Callable[[Any], bool] = lambda _: Tru
 
 
 def holds_tensor(value: Any) -> bool:
+    """Or an array."""
     found = reachable(value, "", lambda part: not is_a(part, FunctionType))
-    return any(is_a(part, Tensor) for _, part in found.values())
+    return any(is_a(part, (Tensor, np.ndarray)) for _, part in found.values())
 
 
 def referents(value: Any) -> Iterator[tuple[str, Any]]:

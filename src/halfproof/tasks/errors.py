@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from halfproof.errors import UsageError
 from halfproof.record.limits import Limit
 from halfproof.record.rows import Score
 from halfproof.record.verdicts import Cause, Outcome
 from halfproof.tasks.accumulator import Accumulator, Judgement
-
-Floats = NDArray[np.float64]
+from halfproof.tasks.columns import Axis, Floats, column_errors, column_scales
 
 # Values that differ by less than this share of their size differ only by FP32's own rounding.
 _CONSTANT = 1e-6
@@ -65,6 +63,7 @@ class ErrorPair:
 
     deviations: Mapping[str, Deviation]
     profiles: Mapping[tuple[str, int], Floats]  # some of FP32's values, by output and its length
+    columns: Mapping[Axis, Floats]  # its sums for each column
     notes: Mapping[str, str]  # what went wrong with an output, where no number says it
     harm: float
     changed: bool
@@ -86,6 +85,8 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
         self._rows: dict[str, array[float]] = defaultdict(_doubles)  # example, then a Deviation
         self._moments: dict[tuple[str, int], Floats] = {}  # count, sum, sum of squares
         self._notes: dict[int, str] = {}
+        self._columns: dict[Axis, Floats] = {}
+        self._worst_in: dict[Axis, Floats] = {}  # each column's largest error, and its example
 
     def add(self, pair: ErrorPair) -> None:
         example = len(self.positions)
@@ -95,6 +96,8 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
         for key, profile in pair.profiles.items():
             values = np.nan_to_num(profile)
             self._add_moments(key, np.array([~np.isnan(profile), values, values**2]))
+        for axis, sums in pair.columns.items():
+            self._add_columns(axis, sums, np.array([sums[4], np.full(axis.length, example)]))
         for name, note in pair.notes.items():
             self._notes.setdefault(example, f"{name} {note}")
 
@@ -105,6 +108,8 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
             self._rows[name].extend((other._table(name) + np.array([shift, 0, 0, 0, 0])).ravel())
         for key, moments in other._moments.items():
             self._add_moments(key, moments)
+        for axis, sums in other._columns.items():
+            self._add_columns(axis, sums, other._worst_in[axis] + np.array([[0], [shift]]))
         self._notes |= {example + shift: note for example, note in other._notes.items()}
 
     def place(self, positions: Iterable[int]) -> None:
@@ -129,6 +134,15 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
             name: Scale.of(self._table(name)[:, 1:], self._own_share(name)) for name in self._rows
         }
 
+    def harmed_columns(self) -> dict[Axis, Floats]:
+        """The scales of the columns that are over the limit. The others' are infinite."""
+        harmed = {}
+        for axis, sums in self._columns.items():
+            scales = column_scales(sums)
+            if (over := column_errors(sums, scales) > self.max_error).any():
+                harmed[axis] = np.where(over, scales, np.inf)
+        return harmed
+
     def ranked(self, most: int) -> tuple[int, list[tuple[float, int, str]]]:
         """How many examples are over the limit, and the worst: error, position and what it is."""
         errors, names = np.zeros(len(self.positions)), np.zeros(len(self.positions), dtype=object)
@@ -139,8 +153,14 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
             worse = relative >= errors[examples]
             errors[examples[worse]], names[examples[worse]] = relative[worse], name
 
+        for axis, scales_of_columns in self.harmed_columns().items():
+            relative = column_errors(self._columns[axis], scales_of_columns)
+            column = int(relative.argmax())
+            if relative[column] > errors[at := int(self._worst_in[axis][1, column])]:
+                errors[at], names[at] = relative[column], axis.output + axis.index.format(column)
+
         def described(at: int) -> str:
-            where = f" in {names[at]}" * (len(self._rows) > 1)
+            where = f" in {names[at]}" * (set(self._rows) != {names[at]})
             if np.isinf(errors[at]):
                 return self._notes.get(at, f"{names[at]} is not zero, as it always is in FP32")
             return f"relative error of {errors[at]:.3g}{where}"
@@ -154,6 +174,11 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
 
     def _add_moments(self, key: tuple[str, int], moments: Floats) -> None:
         self._moments[key] = self._moments.get(key, 0) + moments
+
+    def _add_columns(self, axis: Axis, sums: Floats, worst: Floats) -> None:
+        self._columns[axis] = self._columns.get(axis, 0) + sums
+        earlier = self._worst_in.get(axis, worst)
+        self._worst_in[axis] = np.where(worst[0] > earlier[0], worst, earlier)
 
     def _own_share(self, name: str) -> float:
         """Columns in different units spread an example's values, and say nothing about it."""

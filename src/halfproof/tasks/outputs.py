@@ -15,6 +15,7 @@ from halfproof.errors import UsageError
 from halfproof.record.limits import require_positive
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.columns import Axis, Floats, column_errors, column_sums
 from halfproof.tasks.errors import Deviation, ErrorAccumulator, ErrorPair, Scale
 from halfproof.tasks.masks import masks_in, still_barred
 from halfproof.tasks.output_values import EACH, OutputValues, padding_for
@@ -31,6 +32,7 @@ class Outputs(Task):
     """
 
     _scales: Mapping[str, Scale] | None = None
+    _harmed_columns: Mapping[Axis, Floats] = {}
 
     def __init__(self, max_error: float = 0.05) -> None:
         require_positive("max_error", max_error)
@@ -38,7 +40,7 @@ class Outputs(Task):
 
     def fitted_to(self, accumulator: Any) -> Self:
         task = copy(self)
-        task._scales = accumulator.scales()
+        task._scales, task._harmed_columns = accumulator.scales(), accumulator.harmed_columns()
         return task
 
     def read(self, outputs: Any, batch: Batch) -> OutputValues:
@@ -68,32 +70,42 @@ class Outputs(Task):
         return super().nonfinite([a for a, _ in floats], [b for _, b in floats], examples)
 
     def pair(self, fp32: Any, low: Any, batch: Batch) -> list[ErrorPair]:
-        parts: list[Any] = [({}, {}, {}) for _ in range(batch.size)]
+        parts: list[Any] = [({}, {}, {}, {}) for _ in range(batch.size)]
         harms = np.zeros(batch.size)
         for name, before, after in _paired(fp32, low):
+            profiles, sums = None, dict[Axis, Floats]()
             if before.is_floating_point():
-                table, profiles = _deviations(before, after)
+                table, real, errors = _deviations(before, after)
+                if len(before) == batch.size:
+                    profiles = real[:, _some_of(real.shape[1])]
+                    shape = fp32.shapes[fp32.names.index(name)][0]
+                    sums = dict(column_sums(name, shape, real, errors))
                 if len(before) < batch.size and before.shape[1] == 1:
                     table[:, 1] = table[:, 3]  # a batch's mean loss hardly varies, so use its size
                 note = "is not finite"
             else:
-                table, profiles, note = (
+                table, note = (
                     _differences(before, after),
-                    None,
                     "differs from FP32's, which it must match exactly",
                 )
             scale = (self._scales or {}).get(name) or Scale.of(table)
             harms = np.maximum(harms, scale.relative(table))
+            for axis in sums.keys() & self._harmed_columns.keys():
+                in_columns = column_errors(sums[axis], self._harmed_columns[axis])
+                harms = np.maximum(harms, in_columns.max(1))
             rows = np.broadcast_to(table, (batch.size, table.shape[1])).tolist()
-            for example, (deviations, profile, notes) in enumerate(parts):
+            for example, (deviations, profile, columns, notes) in enumerate(parts):
                 deviations[name] = Deviation(*rows[example])
-                if profiles is not None and len(before) == batch.size:
+                if profiles is not None:
                     profile[name, before.shape[1]] = profiles[example]
+                columns |= {axis: each[example] for axis, each in sums.items()}
                 if not math.isfinite(deviations[name].error):
                     notes[name] = note
         return [
-            ErrorPair(deviations, profile, notes, harm, harm > self.max_error)
-            for (deviations, profile, notes), harm in zip(parts, harms.tolist(), strict=True)
+            ErrorPair(deviations, profile, columns, notes, harm, harm > self.max_error)
+            for (deviations, profile, columns, notes), harm in zip(
+                parts, harms.tolist(), strict=True
+            )
         ]
 
     def new_accumulator(self) -> ErrorAccumulator:
@@ -106,8 +118,8 @@ def _paired(fp32: OutputValues, low: OutputValues) -> list[tuple[str, Tensor, Te
     return [pair for pair in pairs if pair[1].numel() or pair[2].numel()]
 
 
-def _deviations(fp32: Tensor, low: Tensor) -> tuple[Any, Any]:
-    """A `Deviation` for each row, and some of each row's values."""
+def _deviations(fp32: Tensor, low: Tensor) -> tuple[Floats, Floats, Floats]:
+    """A `Deviation` for each row; FP32's values, with NaN for a mask; and their errors."""
     fp32, low = fp32.double(), low.double()
     masked = masks_in(fp32)
     errors = low - fp32
@@ -122,9 +134,11 @@ def _deviations(fp32: Tensor, low: Tensor) -> tuple[Any, Any]:
         mean,
         real.square().nanmean(1).sqrt(),
     )
-    length = fp32.shape[1]
-    some = torch.linspace(0, length - 1, min(length, _PROFILE_LENGTH), dtype=torch.float64)
-    return torch.stack(columns, 1).numpy(), real[:, some.round().long()].numpy()
+    return torch.stack(columns, 1).numpy(), real.numpy(), errors.nan_to_num(0, 0, 0).numpy()
+
+
+def _some_of(length: int) -> Any:
+    return np.linspace(0, length - 1, min(length, _PROFILE_LENGTH)).round().astype(int)
 
 
 def _differences(fp32: Tensor, low: Tensor) -> Any:

@@ -290,3 +290,78 @@ def test_a_loader_may_reuse_its_buffers_and_a_model_may_write_into_its_inputs(fo
 
     result = hp.check_accuracy(hp.Case("c", model, batches, hp.Classification()), "bf16")
     assert (result.verdict, result.metrics["accuracy"].fp32) == ("pass", 1)
+
+
+@pytest.mark.parametrize("fit", [lambda x: x.abs().max(), lambda x: 1e-6 * torch.rand(16)])
+def test_what_was_fitted_on_first_use_is_no_cache(fit):
+    class Calibrated(nn.Linear):
+        scale = None
+
+        def forward(self, x):
+            self.scale = fit(x) if self.scale is None else self.scale
+            return super().forward(x / self.scale)
+
+    model = Calibrated(16, 16)
+    model(1e-6 * X)
+    assert (judged(model, precision="fp16").cause, judged(model).cause) == ("nonfinite", None)
+
+
+@pytest.mark.parametrize("earlier_length", [0, 500, 600])
+def test_a_cache_of_arrays_is_kept_apart_whatever_it_was_filled_for(earlier_length):
+    def keep(make):
+        get = in_a_dict(lambda n: (make if n == 500 else sines)(n).numpy())
+        return lambda self, n: torch.from_numpy(get(self, n))
+
+    model = cached_in(keep, rotary)
+    if earlier_length:
+        model(X[:, :earlier_length])
+    assert judged(model).cause == "accuracy"
+
+
+def test_a_dict_with_methods_of_its_own_is_left_as_it_was():
+    class Factories(dict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+        def __iter__(self):
+            return super().__iter__()
+
+        def __setitem__(self, name, value):
+            raise TypeError("it is frozen")
+
+    class Looks(nn.Linear):
+        def forward(self, x):
+            return table["activation"](super().forward(x - table.get("mean")))
+
+    table = Factories(activation=nn.PReLU, mean=MEAN)
+    assert judged(Looks(16, 16))
+    assert (table.get("activation"), table.get("mean") is MEAN) == (nn.PReLU, True)
+
+
+class TrainReturnsNothing(nn.Linear):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+def with_unset_buffer():
+    model = nn.Linear(16, 16)
+    model.register_buffer("unset", torch.tensor(torch.nan).expand(3))
+    return model
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: TrainReturnsNothing(16, 16),
+        lambda: torch.export.export(nn.Linear(16, 16), (X,)).module(),
+        with_unset_buffer,
+    ],
+)
+def test_unusual_modules_are_built_and_copied(build):
+    assert judged(build, data=[(X,)])
+    assert judged(build(), data=[(X,)])
+
+
+def test_a_lazy_layer_with_no_weights_yet_is_refused():
+    with pytest.raises(hp.UsageError, match=r"0\.weight is lazy"):
+        judged(nn.Sequential(nn.LazyLinear(16)))

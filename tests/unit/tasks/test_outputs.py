@@ -238,3 +238,17 @@ def test_a_diagnosis_of_one_score_an_example_names_the_culprit():
     model = nn.Sequential(nn.Linear(8, 32), Cancels(), nn.Linear(32, 1))
     case = hp.Case("scores", model, [(x,) for x in noise(8).split(1)], hp.Outputs())
     assert hp.diagnose(case, "bf16").plan.keep_fp32 == ["1"]
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_small_column_beside_large_ones_is_judged_by_its_own_spread(axis):
+    def laid_out(confidence):
+        return torch.cat([boxes, confidence], 2).movedim(2, axis)
+
+    boxes, scores = 320 + 200 * noise(50, 4), 2 * noise(50, 1)
+    fp32 = laid_out(scores.sigmoid())
+    for healthy in (fp32, laid_out((scores + 12).sigmoid()), laid_out((scores - 7).relu())):
+        assert compared(healthy, healthy.bfloat16()).verdict == "pass"
+    result = compared(fp32, laid_out(torch.full_like(scores, 0.5)))
+    assert result.cause == "accuracy"
+    assert ["output[:, 4]", "output[..., 4]"][axis - 1] in result.reason

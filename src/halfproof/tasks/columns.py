@@ -1,0 +1,60 @@
+"""Columns on a small scale, such as a confidence beside pixel coordinates. No torch.
+
+The spread of a whole example would hide any harm to them, so each is also judged by its own.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+_MOST_COLUMNS, _LEAST_VALUES = 256, 20
+# A column that varies this many times less than its output is on a scale of its own. It is
+# allowed as many times the limit, since it may also be a feature that is merely quiet.
+_GAP = 10
+_LEAST_SPREAD = 0.02  # of its size, or a probability that stays near 1 would fail by rounding
+
+
+class Axis(NamedTuple):
+    output: str
+    index: str  # how to take a column of it, with {} for the column's number
+    length: int
+
+
+def column_sums(
+    output: str, shape: Sequence[int], real: Floats, errors: Floats
+) -> Iterator[tuple[Axis, Floats]]:
+    """For the last axis, and for channels that come first: `[examples, 5 sums, columns]`.
+
+    `real` is FP32's `[examples, values]`, with NaN for a mask. `shape` is the output's own.
+    """
+    layouts = {"[..., {}]": (-1, shape[-1])} if len(shape) > 1 else {}
+    if len(shape) > 2 and shape[0] == len(real):
+        layouts["[:, {}]"] = (shape[1], -1)
+    for index, layout in layouts.items():
+        if 1 < (length := max(layout)) <= _MOST_COLUMNS and real.shape[1] % length == 0:
+            seen, values = ~np.isnan(real), np.nan_to_num(real)
+            terms = seen, values != 0, values, values**2, np.where(seen, errors, 0) ** 2
+            across = 1 + layout.index(-1)
+            sums = [term.reshape(len(real), *layout).sum(across) for term in terms]
+            yield Axis(output, index, length), np.stack(sums, 1)
+
+
+def column_errors(sums: Floats, scales: Floats) -> Floats:
+    """Relative errors, from one example's sums or from many."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.nan_to_num(np.sqrt(sums[..., 4, :] / sums[..., 0, :]) / scales)
+
+
+def column_scales(sums: Floats) -> Floats:
+    """From the sums over all the data. Infinite for a column that needs no judging of its own."""
+    counts, nonzero, totals, squares, _ = sums
+    means, powers = totals / np.maximum(counts, 1), squares / np.maximum(counts, 1)
+    spreads = np.sqrt(np.maximum(powers - means**2, _LEAST_SPREAD**2 * powers))
+    whole = np.sqrt(max(powers.mean() - means.mean() ** 2, 0))
+    # What a ReLU mostly switches off has too few values to have a scale.
+    is_dense = (counts >= _LEAST_VALUES) & (2 * nonzero > counts)
+    return np.where(is_dense & (whole > np.maximum(_GAP * spreads, 1)), _GAP * spreads, np.inf)
