@@ -118,7 +118,10 @@ def _same(old: Any, new: Any) -> bool:
         if one.dim() != other.dim() or one.dtype != other.dtype:
             return False
         both = tuple(slice(min(sizes)) for sizes in zip(one.shape, other.shape, strict=True))
-        return torch.allclose(one[both].cpu(), other[both].cpu(), atol=1e-6, equal_nan=True)
+        one, other = (each[both].to("cpu", torch.complex128) for each in (one, other))
+        sizes = one[one.isfinite()].abs()
+        rounding = 1e-5 * float(sizes.median()) if len(sizes) else 0.0
+        return torch.allclose(one, other, atol=rounding, equal_nan=True)
 
     if is_a(old, dict) and is_a(new, dict):
         return _is_refilled(old, new, list(old))
