@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from copy import copy, deepcopy
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, PackedSequence):
         yield value.data
     else:
-        for _, part in _parts(value):
+        for _, part in entries(value):
             yield from tensors_in(part)
 
 
@@ -31,14 +32,19 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
         data = change(value.data)
         orders = (order if order is None else order.to(data.device) for order in value[2:])
         return PackedSequence(data, value.batch_sizes, *orders)
-    originals = _parts(value)
-    parts = {key: map_tensors(change, part) for key, part in originals}
+    return map_entries(partial(map_tensors, change), value)
+
+
+def map_entries(change: Callable[[Any], Any], value: Any) -> Any:
+    """One level down. It is `value` itself if `change` replaces nothing."""
+    originals = entries(value)
+    parts = {key: change(part) for key, part in originals}
     return value if all(parts[key] is part for key, part in originals) else _rebuilt(value, parts)
 
 
 def map_leaves(change: Callable[[Keys, Any], Any], value: Any, keys: Keys = ()) -> Any:
     """A copy in which all but containers is changed, given the keys that lead to it."""
-    if parts := _parts(value):
+    if parts := entries(value):
         return _rebuilt(value, {key: map_leaves(change, part, (*keys, key)) for key, part in parts})
     return change(keys, value)
 
@@ -47,7 +53,7 @@ def copied(value: Any, device: torch.device | None = None) -> Any:
     """Shares nothing that a call could change. Unlike deepcopy, it copies only a view's values."""
     if isinstance(value, Tensor | PackedSequence):
         return map_tensors(lambda tensor: tensor.to(device or tensor.device, copy=True), value)
-    if parts := _parts(value):
+    if parts := entries(value):
         return _rebuilt(value, {key: copied(part, device) for key, part in parts})
     is_data = isinstance(value, np.ndarray | list | dict | set) or hasattr(value, "__dict__")
     return deepcopy(value) if is_data and not callable(value) else value
@@ -59,9 +65,7 @@ def from_numpy(value: Any) -> Any:
         # torch lacks most operators on unsigned integers, and NumPy has BF16 only as an add-on.
         dtype = {"u": np.int64, "V": np.float32}.get(value.dtype.kind)
         return torch.from_numpy(np.require(value, dtype, ["C", "W"]))
-    originals = _parts(value)
-    parts = {key: from_numpy(part) for key, part in originals}
-    return value if all(parts[key] is part for key, part in originals) else _rebuilt(value, parts)
+    return map_entries(from_numpy, value)
 
 
 def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
@@ -69,20 +73,29 @@ def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
         return getattr(value, "_make", type(value))(parts.values())
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
         return parts
-    rebuilt = copy(value)
-    for key, part in parts.items():
-        if isinstance(rebuilt, MutableMapping):
-            rebuilt[key] = part
-        else:
-            object.__setattr__(rebuilt, key, part)
-    return rebuilt
+    return refill(copy(value), parts)
+
+
+def refill(container: Any, parts: dict[Any, Any]) -> Any:
+    """Makes those the entries of a list, a mapping or a dataclass, in place."""
+    if isinstance(container, list):
+        container[:] = parts.values()
+    elif isinstance(container, MutableMapping):
+        if list(container) != list(parts)[: len(container)]:
+            container.clear()
+        for key, part in parts.items():
+            container[key] = part
+    else:
+        for key, part in parts.items():
+            object.__setattr__(container, key, part)
+    return container
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def entries(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, Mapping):
         return list(value.items())
     if isinstance(value, tuple | list):

@@ -17,7 +17,7 @@ from halfproof.engine import steps
 from halfproof.engine.attention import fused_attention
 from halfproof.engine.linear import PackedLinear
 from halfproof.engine.rewriting import rewrite
-from halfproof.lowering.forwards import Method, defined_methods, is_stock, runs_as_defined
+from halfproof.lowering.methods import Method, defined_methods, is_stock, what_runs
 
 # Being watched turns off their fast paths, which should not come and go.
 _ALWAYS_WATCHED = nn.MultiheadAttention | nn.TransformerEncoder
@@ -27,7 +27,7 @@ def fuse(module: nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         return
     for name, function in defined_methods(module).items():
-        if runs_as_defined(module, name) and _fused(module, function) is not function:
+        if what_runs(module, name) is None and _fused(module, function) is not function:
             Fused(module, name).install()
         if name == "forward" and (isinstance(module, _ALWAYS_WATCHED) or not is_stock(function)):
             Attending(module, name).install()
@@ -37,7 +37,9 @@ def _fused(module: nn.Module, function: Any) -> Any:
     if function is nn.Sequential.forward:
         return steps.in_sequence
     layers = frozenset(
-        name for name, child in module._modules.items() if type(child) is PackedLinear
+        name
+        for name, child in module._modules.items()
+        if child is not None and PackedLinear.on(child)
     )
     return rewrite(function, layers, steps) if type(function) is FunctionType else function
 

@@ -1,7 +1,6 @@
 """nn.GRU on the fused kernel in gru.cpp."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from functools import cache
 from typing import Any
 
@@ -11,29 +10,31 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from halfproof.engine.panels import DEPTH, to_panels, why_no_panels
-from halfproof.engine.tuned import Tuned, ambient_dtype, is_eager, is_plain
+from halfproof.engine.tuned import Tuned, ambient_dtype, is_plain
 
 
-class FusedGRU(Tuned, nn.GRU):
+class FusedGRU(Tuned):
+    stock_forward = staticmethod(nn.GRU.forward)
+
     @staticmethod
     def why_unavailable(dtype: torch.dtype) -> str | None:
         return why_no_panels(dtype) or _disagreement_with_stock(dtype)
 
     def stock_weights(self) -> Sequence[Tensor]:
-        self._update_flat_weights()
-        return self._flat_weights  # type: ignore[return-value]
+        self.module._update_flat_weights()
+        return self.module._flat_weights
 
-    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+    def forward(self, input: Any, hx: Tensor | None = None) -> tuple[Any, Tensor] | None:
         data = input.data if isinstance(input, PackedSequence) else input
-        packed = self.packed(data, self._pack) if is_eager() else None
+        packed = self.packed(data, self._pack)
         # The stock module also knows how to complain about a bad shape.
         if (
             packed is None
             or data.dim() not in (2, 3)
-            or data.shape[-1] != self.input_size
+            or data.shape[-1] != self.module.input_size
             or not (hx is None or is_plain(hx, ambient_dtype()))
         ):
-            return nn.GRU.forward(self, input, hx)
+            return None
         return self._run(input, hx, packed)
 
     def _run(self, input: Any, hx: Tensor | None, packed: list[Tensor]) -> tuple[Any, Tensor]:
@@ -44,11 +45,11 @@ class FusedGRU(Tuned, nn.GRU):
             hx = None if hx is None else hx.unsqueeze(1)
             y, last = self._layers(input, torch.full((len(input),), 1), hx, None, packed)
             return y, last.squeeze(1)
-        x = input.transpose(0, 1) if self.batch_first else input
+        x = input.transpose(0, 1) if self.module.batch_first else input
         steps, batch = x.shape[:2]
         y, last = self._layers(x.flatten(0, 1), torch.full((steps,), batch), hx, None, packed)
         y = y.unflatten(0, (steps, batch))
-        return y.transpose(0, 1) if self.batch_first else y, last
+        return y.transpose(0, 1) if self.module.batch_first else y, last
 
     def _layers(
         self,
@@ -59,19 +60,21 @@ class FusedGRU(Tuned, nn.GRU):
         packed: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
         if hx is not None:
-            self.check_hidden_size(hx, self.get_expected_hidden_size(x, batch_sizes))
+            self.module.check_hidden_size(hx, self.module.get_expected_hidden_size(x, batch_sizes))
             hx = hx.float().contiguous()
-        return torch.ops.halfproof.gru.default(x, batch_sizes, order, hx, packed, self.hidden_size)
+        return torch.ops.halfproof.gru.default(
+            x, batch_sizes, order, hx, packed, self.module.hidden_size
+        )
 
     @torch.no_grad()
     def _pack(self, dtype: torch.dtype, *weights: Tensor) -> list[Tensor] | None:
         """None if a weight was replaced by one of another shape, which padding might hide."""
-        directions, hidden = 1 + self.bidirectional, self.hidden_size
-        each = 4 if self.bias else 2  # weights in one direction of one layer
+        directions, hidden = 1 + self.module.bidirectional, self.module.hidden_size
+        each = 4 if self.module.bias else 2  # weights in one direction of one layer
         packed: list[Tensor] = []
-        for layer in range(self.num_layers):
+        for layer in range(self.module.num_layers):
             own = weights[layer * directions * each :][: directions * each]
-            inputs = directions * hidden if layer else self.input_size
+            inputs = directions * hidden if layer else self.module.input_size
             shapes = [(3 * hidden, inputs), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
             if [weight.shape for weight in own] != shapes[:each] * directions:
                 return None
@@ -105,8 +108,7 @@ def _disagreement_with_stock(dtype: torch.dtype) -> str | None:
         torch.default_generator.manual_seed(0)
         stock = nn.GRU(37, 45, num_layers=2, bidirectional=True, dtype=torch.float32)
         x = torch.randn(5, 19, 37, dtype=torch.float32)
-        fused: Any = deepcopy(stock)
-        fused.__class__ = FusedGRU
+        fused: Any = FusedGRU(stock)
         y = fused._run(x, None, fused._pack(dtype, *fused.stock_weights()))[0]
     error = float((y - stock.double()(x.double())[0]).abs().max())
     if not error <= (1e-5 if dtype == torch.float32 else 2e-2):

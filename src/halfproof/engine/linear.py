@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfproof.engine.panels import to_panels, why_no_panels
-from halfproof.engine.tuned import Tuned, is_eager, is_plain
+from halfproof.engine.tuned import Tuned, is_plain
 
 if TYPE_CHECKING:
     from halfproof.engine.tuning import LayerTuning
@@ -27,7 +27,8 @@ _TILED_WEIGHT = 256 * 1024
 _LONGEST_ROW = 2**20 // 128  # bytes
 
 
-class PackedLinear(Tuned, nn.Linear):
+class PackedLinear(Tuned):
+    stock_forward = staticmethod(nn.Linear.forward)
     tuning: "Mapping[tuple[int, int], LayerTuning]" = MappingProxyType({})  # by the weight's shape
 
     @staticmethod
@@ -38,17 +39,15 @@ class PackedLinear(Tuned, nn.Linear):
         return _probe(dtype)
 
     def stock_weights(self) -> Sequence[Tensor]:
-        weight, bias = self.weight, self.bias
+        weight, bias = self.module.weight, self.module.bias
         return (weight,) if bias is None else (weight, bias)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Tensor | None:
         packed = self.packed_for(input)
-        return nn.Linear.forward(self, input) if packed is None else packed.multiply(input)
+        return None if packed is None else packed.multiply(input)
 
     def packed_for(self, x: Tensor) -> "PackedWeights | None":
         """None if the stock operator has to run."""
-        if not is_eager():
-            return None
         with torch._C.DisableTorchFunction():  # or each look at a tensor is a call into a mode
             packed = self.packed(x, self._pack)
             return packed if packed and x.dim() > 1 and x.shape[-1] == packed.inputs else None
@@ -63,7 +62,7 @@ class PackedLinear(Tuned, nn.Linear):
 
 
 class PackedWeights:
-    """One state of a layer's weights, in each layout that its products turn out to need."""
+    """One state of a layer's weights, in each layout that its matmuls turn out to need."""
 
     def __init__(
         self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, tuning: "LayerTuning | None"
@@ -125,7 +124,7 @@ class PackedWeights:
 
 
 def untuned_algorithm(outputs: int, inputs: int, dtype: torch.dtype) -> Untuned:
-    """What `halfproof tune` calls the way that such a layer runs without a tuning file."""
+    """The algorithm that such a layer runs without a tuning file."""
     if outputs * inputs <= (_TILED_WEIGHT if _tiles_win(dtype) else _SMALL_WEIGHT):
         return "panels"
     return "blas" if dtype == torch.float32 and _blas_wins() else "onednn-packed"
@@ -152,7 +151,7 @@ def _multiply(
 
 @cache
 def _blas_wins() -> bool:
-    """On AVX2 oneDNN's large FP32 products are no faster than MKL's, and its GELU is slower."""
+    """On AVX2 oneDNN's large FP32 matmuls are no faster than MKL's, and its GELU is slower."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
@@ -167,5 +166,5 @@ def _probe(dtype: torch.dtype) -> str | None:
     try:
         _multiply(ones, _reorder(ones), None)
     except (RuntimeError, AttributeError):
-        return f"oneDNN has no {dtype} product on this CPU"
+        return f"oneDNN has no {dtype} matmul on this CPU"
     return None

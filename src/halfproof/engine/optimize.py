@@ -15,14 +15,14 @@ from halfproof.engine.linear import PackedLinear
 from halfproof.engine.tuned import Tuned, is_dense
 from halfproof.engine.tuning import load_tuning
 from halfproof.engine.viterbi import FusedCRF
-from halfproof.engine.writes import claim
 from halfproof.errors import require_one_of
 from halfproof.hardware.machine import DTYPES
 from halfproof.lowering.copies import inference_copy
 from halfproof.lowering.encoders import leave_fast_path
-from halfproof.lowering.forwards import runs_as_defined
+from halfproof.lowering.methods import what_runs
 from halfproof.lowering.modes import Lowering, own_floats
 from halfproof.lowering.plan import Plan, require_plan_for
+from halfproof.lowering.writes import claim
 from halfproof.text import printable
 
 _TUNED: dict[type[nn.Module], type[Tuned]] = {
@@ -39,7 +39,7 @@ def optimize(
 
     The copy has the original's class, attributes and call signature. It takes FP32 inputs or
     inputs in its own precision, and its weights are frozen. `tuning` is a file from
-    `halfproof tune`: a linear layer runs each size that is listed there its tuned way.
+    `halfproof tune`: a linear layer runs each size that is listed there with its algorithm.
     """
     require_one_of("precision", precision, DTYPES)
     if plan is not None:
@@ -49,8 +49,8 @@ def optimize(
     for fallback in fallbacks:
         warnings.warn(printable(f"halfproof: {fallback}"), stacklevel=2)
     for module in lowering.model.modules():
-        if isinstance(module, PackedLinear):
-            module.tuning = layers
+        if linear := PackedLinear.on(module):
+            linear.tuning = layers
     return lowering.model
 
 
@@ -62,7 +62,9 @@ def optimize_in_place(
     fallbacks = {_tune(module, dtype) for module in copy.modules()}
     for module in copy.modules():
         fuse(module)
-    if any(isinstance(module, PackedLinear) for module in copy.modules()) and library_problem():
+    for module in copy.modules():
+        leave_fast_path(module, ExitStack(), will_freeze=True)
+    if any(map(PackedLinear.on, copy.modules())) and library_problem():
         fallbacks.add(f"stock attention and residual sums run: {library_problem()}")
     _freeze(copy)
     lowering = Lowering(copy, dtype, "autocast")
@@ -82,16 +84,17 @@ def _freeze(copy: nn.Module) -> None:
 
 
 def _tune(module: nn.Module, dtype: torch.dtype) -> str | None:
-    """Gives the module its tuned class, or says why its stock operator will run."""
+    """Gives the module its tuned `forward`, or says why its stock operator will run."""
     kind = type(module)
-    leave_fast_path(module, ExitStack())
+    if Tuned.on(module):
+        return None
     if kind not in _TUNED:
-        customised = isinstance(module, tuple(_TUNED)) and not isinstance(module, Tuned)
+        customised = isinstance(module, tuple(_TUNED))
         return f"stock {kind.__name__} runs: subclasses are not tuned" if customised else None
     # Pruning and weight norm recompute a weight in a hook, so it is not worth packing.
-    if module._forward_pre_hooks or not runs_as_defined(module):
+    if module._forward_pre_hooks or what_runs(module) is not None:
         return f"stock {kind.__name__} runs where its forward pass is hooked or replaced"
-    module.__class__ = _TUNED[kind]
+    _TUNED[kind](module).install()
     if why := _TUNED[kind].why_unavailable(dtype):
         return f"stock {kind.__name__} runs: {why}"
     for weight in filter(is_dense, own_floats(module).values()):

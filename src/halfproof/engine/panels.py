@@ -1,4 +1,4 @@
-"""Weights laid out for the products in panels.h."""
+"""Weights laid out for the matmuls in panels.h."""
 
 from functools import cache
 
@@ -25,11 +25,11 @@ def why_no_panels(dtype: torch.dtype) -> str | None:
         return "the fused kernels have no FP16 form"
     if not torch.backends.mkldnn.enabled:
         return "oneDNN is switched off"
-    return library_problem() or _wrong_product(dtype)
+    return library_problem() or _wrong_matmul(dtype)
 
 
 @cache
-def _wrong_product(dtype: torch.dtype) -> str | None:
+def _wrong_matmul(dtype: torch.dtype) -> str | None:
     """BRGEMM is internal to PyTorch, so check it on this CPU and release before trusting it."""
     generator = torch.Generator().manual_seed(0)
     # Small integers, whose products and sums are exact in BF16.
@@ -41,4 +41,4 @@ def _wrong_product(dtype: torch.dtype) -> str | None:
         y = torch.ops.halfproof.linear(x.to(dtype), to_panels(weights.to(dtype)), bias, tiled=False)
     except RuntimeError:
         return f"oneDNN has no {dtype} micro-kernel on this CPU"
-    return None if torch.equal(y.long(), x @ weights.T) else "its product failed a self-check"
+    return None if torch.equal(y.long(), x @ weights.T) else "its matmul failed a self-check"

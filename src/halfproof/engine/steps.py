@@ -1,6 +1,6 @@
 """The calls in which a linear layer may be fused with its GELU or its residual sum.
 
-rewriting.py proves where a product's one reader comes next. What the layer and the reader are is
+rewriting.py proves where a matmul's one reader comes next. What the layer and the reader are is
 looked at on each call, so a new hook, attribute or submodule takes effect at once.
 """
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from halfproof.engine.linear import PackedLinear, PackedWeights
-from halfproof.lowering.forwards import runs_as_defined
+from halfproof.lowering.methods import what_runs
 
 
 class _Matmul(NamedTuple):
@@ -32,16 +32,17 @@ def call(function: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> 
         if fused is not None:
             return fused
         x = finish(x)
-    is_linear = type(function) is PackedLinear and not (args or kwargs) and _is_bare(function)
-    if is_linear and (weights := function.packed_for(x)):  # type: ignore[attr-defined]
-        return _Matmul(weights, x)
+    if type(function) is nn.Linear and not (args or kwargs or _is_hooked(function)):
+        tuned = what_runs(function)
+        if type(tuned) is PackedLinear and tuned.applies() and (weights := tuned.packed_for(x)):
+            return _Matmul(weights, x)
     return function(x, *args, **kwargs)
 
 
 def add(left: Any, right: Any) -> Any:
-    product, residual = (left, right) if type(left) is _Matmul else (right, left)
+    matmul, residual = (left, right) if type(left) is _Matmul else (right, left)
     fused = (
-        product.weights.multiply_then_add(product.x, residual) if type(product) is _Matmul else None
+        matmul.weights.multiply_then_add(matmul.x, residual) if type(matmul) is _Matmul else None
     )
     return finish(left) + finish(right) if fused is None else fused
 
@@ -59,7 +60,11 @@ def in_sequence(sequence: nn.Sequential, input: Any) -> Any:
 
 def _is_bare(module: Any) -> bool:
     """Whether calling it would run its class's `forward`, and nothing else."""
-    return runs_as_defined(module) and not (
+    return what_runs(module) is None and not _is_hooked(module)
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or _global_forward_hooks

@@ -1,13 +1,14 @@
 """What the tuned modules share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from halfproof.engine.writes import stamp
+from halfproof.lowering.methods import Method
+from halfproof.lowering.writes import stamp
 
 Packed = TypeVar("Packed")
 
@@ -42,12 +43,31 @@ def is_dense(x: Tensor) -> bool:
     return is_ordinary and x.is_cpu and x.layout == torch.strided and not x.is_nested
 
 
-class Tuned(nn.Module):
-    """A faster forward pass for a stock module. Its parameters, name and hooks stay as they are.
+class Tuned(Method):
+    """A faster `forward` for a stock module. Its class, parameters and hooks stay as they are.
 
     It computes in autocast's dtype, or FP32 where autocast is off, just as the stock module would.
     So code that switches autocast off for a delicate layer keeps that layer in FP32.
     """
+
+    stock_forward: ClassVar[Callable[..., Any]]
+    module: Any
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, "forward")
+        self._packed: dict[torch.dtype, tuple[list[Any], Any]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.forward(*args, **kwargs) if self.applies() else None
+        return self.call_wrapped(args, kwargs) if outputs is None else outputs
+
+    def applies(self) -> bool:
+        """The module's class may have been swapped or patched since."""
+        return is_eager() and type(self.module).forward is self.stock_forward
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """None if the stock module has to run."""
+        raise NotImplementedError
 
     @staticmethod
     def why_unavailable(dtype: torch.dtype) -> str | None:
@@ -60,8 +80,9 @@ class Tuned(nn.Module):
 
     def packed(self, x: Tensor, pack: Callable[..., Packed]) -> Packed | None:
         """`pack(dtype, *weights)`, kept until a weight changes. None if `x` has to run stock."""
+        module = self.module
         # Pruning and parametrizations compute a new weight for each call.
-        if self.training or self._forward_pre_hooks or "parametrizations" in self._modules:
+        if module.training or module._forward_pre_hooks or "parametrizations" in module._modules:
             return None
         dtype = ambient_dtype()
         if not is_plain(x, dtype) or self.why_unavailable(dtype):
@@ -69,15 +90,14 @@ class Tuned(nn.Module):
         weights, stamps = self.stock_weights(), []
         for weight in weights:
             if not is_plain(weight, torch.float32) or (latest := stamp(weight)) is None:
-                self.__dict__.pop("_packed", None)
+                self._packed = {}
                 return None
             stamps.append((id(weight), latest))
-        remembered = self.__dict__.setdefault("_packed", {})
-        entry = remembered.get(dtype)
+        entry = self._packed.get(dtype)
         if entry is None or entry[0] != stamps:
-            entry = remembered[dtype] = stamps, pack(dtype, *weights)
+            entry = self._packed[dtype] = stamps, pack(dtype, *weights)
         return entry[1]
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are opaque and tied to this CPU, so a copy packs its own."""
-        return {key: value for key, value in super().__getstate__().items() if key != "_packed"}
+        return vars(self) | {"_packed": {}}

@@ -23,12 +23,12 @@ VERSION = 1
 
 @dataclass
 class LayerTuning:
-    """For one shape of weight: the way and thread count, by dtype and number of input rows."""
+    """For one shape of weight: the algorithm and threads, by dtype and number of input rows."""
 
     choices: dict[tuple[torch.dtype, int], tuple[str, int | None]] = field(default_factory=dict)
 
     def follow(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor | None]:
-        """The product gives None for a number of rows that has no choice in the weight's dtype."""
+        """The matmul gives None for a number of rows that has no choice in the weight's dtype."""
         dtype, prepared = weight.dtype, dict[int, Multiply]()
 
         def multiply(x: Tensor) -> Tensor | None:
@@ -36,8 +36,10 @@ class LayerTuning:
             if (dtype, rows) not in self.choices:
                 return None
             if rows not in prepared:
-                way, threads = self.choices[dtype, rows]
-                prepared[rows] = on_threads(ALGORITHMS["cpu"][way](weight, bias, rows), threads)
+                algorithm, threads = self.choices[dtype, rows]
+                prepared[rows] = on_threads(
+                    ALGORITHMS["cpu"][algorithm](weight, bias, rows), threads
+                )
             return prepared[rows](x.to(dtype))
 
         return multiply
@@ -78,11 +80,16 @@ def _layers(
     for size in sizes:
         if not size["applies"]:
             continue
-        way, threads = size["way"], size["threads"]
+        algorithm, threads = size["way"], size["threads"]
         valid_threads = threads is None or (isinstance(threads, int) and threads > 0)
-        if way not in ALGORITHMS["cpu"] or not valid_threads:
-            raise UsageError(f"{path}: there is no way {way!r} with threads {threads!r}.")
-        layers[size["m"], size["k"]].choices[DTYPES[size["precision"]], size["n"]] = way, threads
+        if algorithm not in ALGORITHMS["cpu"] or not valid_threads:
+            raise UsageError(
+                f"{path}: there is no algorithm {algorithm!r} with threads {threads!r}."
+            )
+        layers[size["m"], size["k"]].choices[DTYPES[size["precision"]], size["n"]] = (
+            algorithm,
+            threads,
+        )
     return dict(layers)
 
 

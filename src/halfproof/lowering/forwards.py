@@ -1,20 +1,20 @@
-"""Stand-ins for a module's methods. Unlike closures, they survive copying and pickling."""
+"""The stand-ins that set a call's precision."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from inspect import getattr_static
 from itertools import chain
-from types import FunctionType, GeneratorType, MethodType
-from typing import Any, Self
+from types import GeneratorType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfproof.tensors import cast_floats, map_tensors, tensors_in
+from halfproof.lowering.arguments import Loan
+from halfproof.lowering.methods import Method
+from halfproof.tensors import tensors_in
 
-Change = Callable[[Tensor], Tensor]
 AutocastState = tuple[torch.dtype | None, bool]  # its dtype, and whether it is on
 
 _KEPT = "kept"
@@ -23,80 +23,6 @@ _thread = threading.local()  # `inside` is the lowered copy that it is running, 
 
 def inside_kept_module() -> bool:
     return getattr(_thread, "inside", None) is _KEPT
-
-
-def defined_methods(module: nn.Module) -> dict[str, FunctionType]:
-    """The plain methods that its class has, inherited ones too, beyond what nn.Module gives it."""
-    bases = [base for base in type(module).__mro__ if base not in (nn.Module, object)]
-    found = {name: value for base in reversed(bases) for name, value in vars(base).items()}
-    return {
-        name: value
-        for name, value in found.items()
-        if isinstance(value, FunctionType)
-        and (name == "forward" or not (name.startswith("__") or hasattr(nn.Module, name)))
-    }
-
-
-def method_names(module: nn.Module) -> list[str]:
-    """The ways to run a module: `forward`, and its methods but for PyTorch's own helpers."""
-    own = (name for name, method in defined_methods(module).items() if not is_stock(method))
-    given = (
-        name
-        for name, value in vars(module).items()
-        if isinstance(value, Method) or (type(value) is MethodType and value.__self__ is module)
-    )
-    return list(dict.fromkeys(["forward", *own, *given]))
-
-
-def is_stock(function: FunctionType) -> bool:
-    return str(function.__module__).startswith(("torch.", "halfproof.engine."))
-
-
-def runs_as_defined(module: nn.Module, name: str = "forward") -> bool:
-    """Whether, inside a lowered call, that method does just what its class says."""
-    method = vars(module).get(name)
-    while isinstance(method, Method) and method.is_transparent:
-        method = method.replaced
-    return method is None
-
-
-class Method:
-    is_transparent = False  # whether it leaves a call from inside a lowered call as it is
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name = module, name
-        # A plain method is looked up on each call, in case the class is patched or swapped.
-        is_plain = type(getattr_static(module, name)) is FunctionType and name not in vars(module)
-        self.replaced: Any = None if is_plain else getattr(module, name)
-
-    def install(self) -> Self:
-        vars(self.module)[self.name] = self
-        return self
-
-    def remove(self) -> None:
-        if self.replaced is None:
-            del vars(self.module)[self.name]
-        else:
-            vars(self.module)[self.name] = self.replaced
-
-    def call_wrapped(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.replaced is not None:
-            return self.replaced(*args, **kwargs)
-        # Not as a bound method: after a graph break, torch.compile would look that up by name.
-        return getattr(type(self.module), self.name)(self.module, *args, **kwargs)
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """inspect.signature follows this."""
-        if self.replaced is not None:
-            return self.replaced
-        return MethodType(getattr(type(self.module), self.name), self.module)
-
-    def __getattr__(self, name: str) -> Any:
-        """torch.export and transformers read these."""
-        if name in ("__code__", "__func__", "__name__", "__qualname__", "__self__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
 
 
 class Lowered(Method):
@@ -118,20 +44,21 @@ class Lowered(Method):
         first = next(chain(self.module.parameters(), tensors_in((args, kwargs))), None)
         device = "cpu" if first is None else first.device.type
         with self._inside(device, self.autocast()):
-            outputs = self.run(args, kwargs)
+            if loan := self.lend(args, kwargs):
+                outputs = loan.returned(loan.run(self.call_wrapped, *loan.arguments))
+            else:
+                outputs = self.call_wrapped(args, kwargs)
         if isinstance(outputs, GeneratorType):
-            return self._stepped(outputs, device)
-        return self.convert_outputs(outputs)
+            return self._stepped(outputs, device, loan)
+        return outputs
 
     def autocast(self) -> AutocastState | None:
         """None leaves it as the caller has it."""
         return None
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call_wrapped(args, kwargs)
-
-    def convert_outputs(self, outputs: Any) -> Any:
-        return outputs
+    def lend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loan | None:
+        """None hands over the caller's own arguments."""
+        return None
 
     def identity(self) -> object:
         return self.copy
@@ -147,49 +74,24 @@ class Lowered(Method):
         finally:
             _thread.inside = before
 
-    def _stepped(self, steps: Generator[Any, Any, Any], device: str) -> Generator[Any, Any, Any]:
+    def _stepped(
+        self, steps: Generator[Any, Any, Any], device: str, loan: Loan | None
+    ) -> Generator[Any, Any, Any]:
         """Lowers each step of a generator, but not the caller's code between them."""
-        autocast, resume = self.autocast(), partial(steps.send, None)
+        autocast = self.autocast()
+        resume: Callable[[], Any] = partial(steps.send, None)
         while True:
             with self._inside(device, autocast):
                 try:
-                    step = resume()
+                    step = loan.returned(loan.renew().run(resume)) if loan else resume()
                 except StopIteration as stop:
-                    return self.convert_outputs(stop.value)
+                    return loan.returned(stop.value) if loan else stop.value
                 if autocast:  # it may have paused where it has autocast off
                     autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
             try:
-                resume = partial(steps.send, (yield self.convert_outputs(step)))
+                resume = partial(steps.send, (yield step))
             except BaseException as error:
                 resume = partial(steps.throw, error)
-
-    def call_converted(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], convert: Change, convert_back: Change
-    ) -> Any:
-        """The module may change a list or dict that it is given, so keep the caller's in step."""
-        originals: list[tuple[Tensor, Tensor]] = []
-
-        def converted(tensor: Tensor) -> Tensor:
-            originals.append((convert(tensor), tensor))
-            return originals[-1][0]
-
-        def restored(tensor: Tensor) -> Tensor:
-            found = [original for given, original in originals if given is tensor]
-            return found[0] if found else convert_back(tensor)
-
-        new_args, new_kwargs = map_tensors(converted, (args, kwargs))
-        outputs = self.call_wrapped(new_args, new_kwargs)
-        for own, given in zip(
-            (*args, *kwargs.values()), (*new_args, *new_kwargs.values()), strict=True
-        ):
-            if type(own) is list:
-                own[:] = map_tensors(restored, given)
-            elif type(own) is dict:
-                latest = dict(map_tensors(restored, given))
-                for key in own.keys() - latest.keys():
-                    del own[key]
-                own.update(latest)
-        return outputs
 
 
 class Autocast(Lowered):
@@ -198,9 +100,8 @@ class Autocast(Lowered):
 
 
 class CastInputs(Lowered):
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        lower = partial(cast_floats, dtype=self.dtype)
-        return self.call_converted(args, kwargs, lower, lambda tensor: tensor)
+    def lend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loan:
+        return Loan(args, kwargs, self.dtype, lambda tensor: tensor)
 
 
 class KeptInFp32(Lowered):
@@ -214,12 +115,21 @@ class KeptInFp32(Lowered):
     def autocast(self) -> AutocastState:
         return None, False
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.call_converted(args, kwargs, _upcast, self.convert_outputs)
+    def lend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Loan:
+        may_be_getter = self.name != "forward" and next(tensors_in((args, kwargs)), None) is None
+        return Loan(args, kwargs, torch.float32, self._unless_held if may_be_getter else self._cast)
 
-    def convert_outputs(self, outputs: Any) -> Any:
-        return outputs if self.dtype == torch.float32 else cast_floats(outputs, self.dtype)
+    def _cast(self, tensor: Tensor) -> Tensor:
+        is_cast = tensor.is_floating_point() and self.dtype != torch.float32
+        return tensor.to(self.dtype) if is_cast else tensor
+
+    def _unless_held(self, tensor: Tensor) -> Tensor:
+        """A getter gives what reading the attribute would, so that a write to it takes effect."""
+        held = tensors_in([vars(module) for module in self.module.modules()])
+        return tensor if any(_is_alias(tensor, own) for own in held) else self._cast(tensor)
 
 
-def _upcast(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+def _is_alias(tensor: Tensor, own: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return tensor is own or tensor._base is own
+    return torch._C._is_alias_of(tensor, own)  # type: ignore[attr-defined]

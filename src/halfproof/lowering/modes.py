@@ -1,5 +1,6 @@
 """Makes a copy of a model run in low precision, keeping its class, names and attributes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from difflib import get_close_matches
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from halfproof.errors import UsageError
-from halfproof.lowering.encoders import leave_fast_path
-from halfproof.lowering.forwards import Autocast, CastInputs, KeptInFp32, method_names
+from halfproof.lowering.encoders import leave_fast_path, stop_nesting
+from halfproof.lowering.forwards import Autocast, CastInputs, KeptInFp32
+from halfproof.lowering.methods import method_names
 from halfproof.lowering.pretrained import follow_from_pretrained
+from halfproof.lowering.ties import Retying, Tie
 
 
 class Lowering:
@@ -40,6 +43,8 @@ class Lowering:
             return undo
         self._lowers_every_method = True
         undo.callback(setattr, self, "_lowers_every_method", False)
+        for module in self.model.modules() if self._entry is Autocast else ():
+            stop_nesting(module, undo)
         for module in _callable_modules(self.model):
             for name in method_names(module):
                 if module is not self.model or name != "forward":
@@ -65,7 +70,25 @@ class Lowering:
             _set_state(module, self._fp32_state[module])
             for name in method_names(module):
                 undo.callback(KeptInFp32(module, name, dtype, self._copy).install().remove)
+        self._retie(output_dtypes, undo)
         return undo
+
+    def _retie(self, kept: Collection[nn.Module], undo: ExitStack) -> None:
+        """A weight that a kept module shares with a cast one is now two tensors."""
+        in_fp32 = {tensor for module in kept for tensor in self._fp32_state[module].values()}
+        ties: dict[Tensor, Tie] = {}
+        holds = defaultdict[nn.Module, set[Tensor]](set)
+        for path, module in self._modules.items():
+            for name, exact in self._fp32_state[module].items():
+                if exact in in_fp32 and (now := own_floats(module).get(name)) is not None:
+                    holds[module].add(exact)
+                    if now is not exact and exact not in ties:
+                        ties[exact] = Tie(f"{path}.{name}".lstrip("."), exact, now)
+        for module in _callable_modules(self.model) if ties else ():
+            held = {exact for part in module.modules() for exact in holds[part]}
+            if below := [tie for exact, tie in ties.items() if exact in held]:
+                for name in method_names(module):
+                    undo.callback(Retying(module, name, below).install().remove)
 
     def _named(self, name: str) -> nn.Module:
         if name not in self._modules:

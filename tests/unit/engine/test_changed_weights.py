@@ -10,6 +10,7 @@ from torch.nn.utils import parameters_to_vector, parametrize, prune, vector_to_p
 
 import halfproof as hp
 from halfproof.engine import linear
+from halfproof.engine.tuned import Tuned
 
 LAYERS = {
     "small": (lambda: nn.Linear(8, 12), "weight", 8),
@@ -175,8 +176,9 @@ def test_the_next_call_has_the_new_weights(change, kind):
 def test_weights_are_packed_once_and_again_after_a_write_but_not_after_a_read(kind, monkeypatch):
     build, name, width = LAYERS[kind]
     fast, x, packs = hp.optimize(build(), "fp32"), torch.randn(3, 2, width), []
-    pack = type(fast)._pack
-    monkeypatch.setattr(type(fast), "_pack", lambda *args: packs.append(1) or pack(*args))
+    tuned = type(Tuned.on(fast))
+    pack = tuned._pack
+    monkeypatch.setattr(tuned, "_pack", lambda *args: packs.append(1) or pack(*args))
     state = fast.state_dict()
     for _ in range(3):
         fast(x)

@@ -28,7 +28,7 @@ def tuning(tmp_path):
 
 @pytest.fixture
 def blas_calls(monkeypatch):
-    """The rows and thread count of each call that goes the "blas" way."""
+    """The rows and thread count of each call that runs the "blas" algorithm."""
     calls, blas = [], ALGORITHMS["cpu"]["blas"]
 
     def watched(weight, bias, rows):
@@ -45,17 +45,17 @@ def blas_calls(monkeypatch):
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("way", ALGORITHMS["cpu"])
+@pytest.mark.parametrize("algorithm", ALGORITHMS["cpu"])
 @pytest.mark.parametrize("bias", [True, False])
-def test_every_way_gives_the_layers_result_and_follows_new_weights(tuning, way, bias):
+def test_every_algorithm_gives_the_layers_result_and_follows_new_weights(tuning, algorithm, bias):
     layer, other, x = nn.Linear(40, 24, bias), nn.Linear(40, 24, bias), torch.randn(2, 3, 40)
-    fast = hp.optimize(layer, "fp32", tuning=tuning(way=way))
+    fast = hp.optimize(layer, "fp32", tuning=tuning(way=algorithm))
     torch.testing.assert_close(fast(x), layer(x))
     fast.load_state_dict(other.state_dict())
     torch.testing.assert_close(fast(x), other(x))
 
 
-def test_only_the_tuned_size_runs_the_tuned_way_even_in_a_copy(tuning, blas_calls):
+def test_only_the_tuned_size_runs_the_tuned_algorithm_even_in_a_copy(tuning, blas_calls):
     fast = copy.deepcopy(hp.optimize(nn.Linear(40, 24), "fp32", tuning=tuning(threads=1)))
     for shape in ((2, 3, 40), (7, 40)):
         fast(torch.randn(shape))
@@ -97,7 +97,7 @@ def test_another_machines_file_is_ignored_with_a_warning(tuning, blas_calls):
     [
         (lambda document: document.update(version=2), "has version 2, not 1"),
         (lambda document: document.pop("sizes"), "not a file from `halfproof tune`"),
-        (lambda document: document["sizes"][0].update(way="magic"), "no way 'magic'"),
+        (lambda document: document["sizes"][0].update(way="magic"), "no algorithm 'magic'"),
         (lambda document: document["sizes"][0].update(threads=0), "with threads 0"),
     ],
 )

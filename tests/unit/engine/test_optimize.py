@@ -50,7 +50,9 @@ def test_it_keeps_the_signature_and_names_and_leaves_the_original_alone():
     fast = hp.optimize(model, "bf16")
     assert inspect.signature(fast.forward) == inspect.signature(model.forward)
     assert list(fast.state_dict()) == list(model.state_dict())
-    assert (type(fast.body), type(model.body)) == (PackedLinear, nn.Linear)
+    assert list(map(type, fast.modules())) == list(map(type, model.modules()))
+    assert PackedLinear.on(fast.body)
+    assert not PackedLinear.on(model.body)
     assert (fast.training, model.training) == (False, True)
 
 
@@ -133,3 +135,25 @@ def test_torchscript_and_lazy_layers_run_beside_tuned_ones():
     torch.testing.assert_close(found, model(x))
     assert not found.requires_grad
     assert hp.optimize(nn.LazyLinear(3), "fp32")(x).shape == (4, 3)
+
+
+def test_tuned_layers_keep_their_classes_and_follow_a_change_to_them(monkeypatch):
+    model = nn.ModuleList([nn.Sequential(nn.Linear(4, 4), nn.GELU()), nn.GRU(4, 4), hp.CRF(4)])
+    fast, x = hp.optimize(model, "fp32"), torch.randn(2, 4)
+    assert list(map(type, fast.modules())) == list(map(type, model.modules()))
+    fast[0](x)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, x, scale=2: x * scale)
+    torch.testing.assert_close(fast[0](x), model[0](x))
+    assert torch.equal(fast[0][0](x, scale=3), 3 * x)
+
+
+def test_a_shallow_copy_of_a_tuned_layer_has_its_own_weights():
+    fast, x = hp.optimize(nn.Linear(4, 4, bias=False), "fp32"), torch.randn(2, 4)
+    before, twin = fast(x), copy.copy(fast)
+    twin._parameters = {"weight": -fast.weight, "bias": None}
+    torch.testing.assert_close((twin(x), fast(x)), (-before, before))
+
+
+def test_optimizing_twice_changes_nothing():
+    fast, x = hp.optimize(Scorer(), "fp32"), torch.randn(4, 6)
+    assert torch.equal(hp.optimize(fast, "fp32")(x), fast(x))

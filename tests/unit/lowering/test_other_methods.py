@@ -155,7 +155,7 @@ def test_another_thread_is_stock_autocast_until_there_is_a_plan():
             with ThreadPoolExecutor(1) as pool:
                 return pool.submit(self.encoder, x).result()
 
-    lowering = Lowering(Threaded(), "bf16", "autocast")
+    lowering = Lowering(Threaded(), BF16, "autocast")
     with lowering.keep(["head"]):
         assert lowering.model(X).dtype == lowered("autocast", Threaded(), ["head"])(X).dtype == BF16
     assert lowering.model(X).dtype == FP32
@@ -190,3 +190,36 @@ def test_generate_lowers_both_halves_of_an_encoder_decoder(how):
     low.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=2)
     assert {name.partition(".")[0] for name in seen} == {"encoder", "decoder", "lm_head"}
     assert set(seen.values()) == {BF16}
+
+
+class Scaled(nn.Module):
+    scale = 1
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.linear(x) * self.scale
+
+
+@every_way
+@pytest.mark.parametrize("kept", [[], [""]])
+@pytest.mark.parametrize(
+    "shallow",
+    [copy.copy, lambda m: copy.copy(copy.deepcopy(m)), lambda m: m._replicate_for_data_parallel()],
+)
+def test_a_shallow_copy_runs_itself(how, kept, shallow):
+    low = lowered(how, Scaled(), kept)
+    before, twin = low(X), shallow(low)
+    twin.scale = 2
+    assert torch.equal(twin(X), 2 * before)
+    assert torch.equal(copy.copy(twin)(X), 2 * before)
+    assert torch.equal(low(X), before)
+
+
+@every_way
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_refused_in_words(how):
+    with pytest.raises(hp.UsageError, match=r"torch\.jit\.script cannot compile .* torch\.export"):
+        torch.jit.script(nn.Sequential(lowered(how, Scaled())))

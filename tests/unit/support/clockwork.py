@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import halfproof as hp
+from halfproof.engine.linear import PackedLinear
 
 
 class Clock:
@@ -34,7 +35,7 @@ class Clock:
                 y = self.linear(x)
                 cost = fp32 if y.dtype == torch.float32 else low
                 seconds = cost() if callable(cost) else cost
-                clock.now += seconds / (1 if type(self.linear) is nn.Linear else tuning)
+                clock.now += seconds / (tuning if PackedLinear.on(self.linear) else 1)
                 clock.calls.append((y.dtype, len(x), torch.get_num_threads()))
                 return y
 
