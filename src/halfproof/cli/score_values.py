@@ -17,7 +17,7 @@ from halfproof.data.values import (
     GOLD,
     PREDICTED_LABEL,
     as_labels,
-    lined_up,
+    predictions_in,
     read_table_of_values,
     value_column,
     values_in,
@@ -154,8 +154,7 @@ def _read(
     sides = [(source, gold)]
     for run in runs:
         table = read_table_of_values(run, predicted_column, chosen)
-        found = values_in(run, table, role, predicted_column)
-        sides.append((run, lined_up(run, found, gold)))
+        sides.append((run, predictions_in(run, table, role, predicted_column, gold)))
     return sides
 
 

@@ -14,6 +14,7 @@ from halfproof.data.rows import TITLE_ROWS, Row, likely_delimiters, row, split_r
 from halfproof.data.source import Source
 
 NESTED = "\0"  # stands for a list or an object. No file holds it.
+_SUMMARIES = ("total", "totals", "grand_total", "sum", "mean", "average")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def _table(source: Source, names: Collection[str]) -> Table:
     header = [] if at is None else rows[at].cells
     start = _titles(rows) if at is None else at + 1
     rows = [each for each in rows[start:] if not header or each.cells != header]
+    while len(rows) > 1 and _is_summary(rows[-1].cells):
+        rows.pop()
     width = len(header) or max((len(cells) for _, cells in rows), default=0)
     usual = len(header) or usual_width(rows)
     for line, cells in rows:
@@ -93,6 +96,11 @@ def _table(source: Source, names: Collection[str]) -> Table:
             )
         cells.extend([""] * (width - len(cells)))
     return Table(header, rows)
+
+
+def _is_summary(cells: list[str]) -> bool:
+    """A spreadsheet's last row. As an example, its huge error would hide the others' growth."""
+    return len(cells) > 1 and plain(cells[0]) in _SUMMARIES and is_number(cells[-1])
 
 
 def _rows(source: Source) -> list[Row]:

@@ -43,6 +43,21 @@ def values_in(source: Source, table: Table, role: Role, chosen: Column) -> list[
     return values
 
 
+def predictions_in(
+    source: Source, table: Table, role: Role, chosen: Column, gold: list[Value]
+) -> list[Value]:
+    """In the order of the gold values."""
+    found = _lined_up(source, values_in(source, table, role, chosen), gold)
+    names = [plain(name) for name in table.header if plain(name) not in ("", *_NO_VALUES)]
+    # A label beside its scores may be the predicted one, or the gold one.
+    is_unclear = chosen is None and len(names) > 1 and not set(names) & set(PREDICTED.preferred)
+    if is_unclear and [each.text for each in found] == [each.text for each in gold]:
+        name = table.header[value_column(source, table, role, chosen)]
+        problem = f"{name!r} only repeats the gold file. If it is the {role.noun}, give it as"
+        raise source.error(found[0].line, f"{problem} {role.option}.")
+    return found
+
+
 def value_column(source: Source, table: Table, role: Role, chosen: Column) -> int:
     line, header = table.rows[0].line, table.header
     if table.width == 1 and not header:
@@ -70,13 +85,13 @@ def value_column(source: Source, table: Table, role: Role, chosen: Column) -> in
 def _may_hold_values(table: Table, at: int, name: str) -> bool:
     """Not if it counts the rows, or has texts or names that hardly ever repeat."""
     cells = table.column(at)
-    if name in _NO_VALUES or not any(cells) or NESTED in cells:
+    if name in _NO_VALUES or not (name or any(cells)) or NESTED in cells:
         return False
     if name in (*GOLD.names, *GOLD.preferred, *PREDICTED.preferred):
         return True
     if (first := as_number(cells[0])) in (0, 1) and first is not None:
         return cells != [str(number) for number in range(first, first + len(cells))]
-    return is_number(cells[0]) or len(set(cells)) < 0.9 * len(cells)
+    return 2 * sum(map(is_number, cells)) > len(cells) or len(set(cells)) < 0.9 * len(cells)
 
 
 def _refuse_unknown_header(source: Source, values: list[Value], role: Role, at: int) -> None:
@@ -104,7 +119,7 @@ def as_labels(source: Source, values: list[Value]) -> list[str]:
     return [labels[value.text] for value in values]
 
 
-def lined_up(source: Source, found: list[Value], gold: list[Value]) -> list[Value]:
+def _lined_up(source: Source, found: list[Value], gold: list[Value]) -> list[Value]:
     """By id if both files have those, and otherwise by position."""
     if len(found) != len(gold):
         raise UsageError(

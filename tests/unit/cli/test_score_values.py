@@ -82,6 +82,20 @@ def test_a_column_that_may_be_another_runs_is_not_taken(score, header):
     assert score(LABELS, both, options="--predicted-column 2")[1]["correct"] == 200
 
 
+@pytest.mark.parametrize(
+    ("suffix", "header", "row"),
+    [
+        (".csv", "label,score", "{value},0.9"),
+        (".csv", "label,fp16", "{value},"),
+        (".json", "", '{{"label": "{value}", "logits": [1, 2]}}'),
+    ],
+)
+def test_a_copy_of_the_gold_labels_is_not_taken_for_the_predictions(score, suffix, header, row):
+    gold = table("label", "{value}", LABELS) if header else json.dumps(LABELS)
+    status, complaint = score(gold, table(header, row, LABELS), suffix=suffix)
+    assert (status, "--predicted-column" in complaint) == (2, True)
+
+
 def test_one_file_may_hold_both(score):
     rows = [f"{gold},{found}" for gold, found in zip(LABELS, WRONG, strict=True)]
     assert score(["label,prediction", *rows])[1]["correct"] == 599
@@ -129,6 +143,7 @@ def test_a_damaged_file_of_tags_is_not_read_as_labels(score):
         (["id,label", "1,a", "2,"], ["a", "a"], "", "line 3: the label is missing"),
         ([0.5, "nan"], [0.5, 1], "", "gold.txt, line 2: the number is missing"),
         ([0.5, 1, 2], [0.5, "1 kg", 2], "", "line 2: '1 kg' is not a number"),
+        (["id,price", "0,#DIV/0!", "1,0.5", "2,1"], [1] * 3, "", "2: '#DIV/0!' is not a number"),
         ([0.5, 1], ['"1,234"', 1], "", "could mark decimals or thousands"),
         ([0.5, 1.5], ["0,5", "7,5"], "", "--delimiter ';'"),
         ([0.5, 1], [0.5, 1], "--task regression --tag-column 1", "--tag-column is not for regr"),
@@ -148,6 +163,7 @@ def test_what_does_not_fit_is_refused(score, gold, predicted, options, message):
         (".csv", ",0\n0,1234.5\n1,-0.25\n2,3\n"),
         (".csv", "Preise\nid;Preis\n7;1.234,5\n8;\u22120,25\n9;3\n"),
         (".csv", 'price\n"1,234.5"\n\n-0.25\n+3\n'),
+        (".csv", "id,price\n0,1234.5\n1,-0.25\n2,3\nTotal,1237.25\n"),
         (".json", "[[1234.5], [-0.25], [3]]"),
         (".jsonl", '{"y_pred": 1234.5}\n{"y_pred": -0.25}\n{"y_pred": [3]}'),
     ],
