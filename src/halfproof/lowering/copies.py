@@ -48,8 +48,9 @@ def require_fp32(model: object) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and parameter.dtype != torch.float32:
             raise UsageError(
-                f"The model must be FP32, but {name} is {parameter.dtype}. Load it in FP32; "
-                "halfproof makes the low-precision copy."
+                f"The model must be FP32, but {name} is {parameter.dtype}. Load it in FP32, "
+                "as with from_pretrained(..., dtype=torch.float32); halfproof makes the "
+                "low-precision copy."
             )
 
 
