@@ -95,11 +95,7 @@ class Experiments:
             return all(probe.is_fixed(candidate) for probe in probes)
 
     def profile(self, batches: Sequence[Batch]) -> Profile:
-        stock = self._stock.candidate
-        autocast = stock.mode == "autocast"
-        return profile_modules(
-            self._fp32, self._stock.model, stock.precision.dtype, autocast, batches
-        )
+        return profile_modules(self._fp32, self._stock, batches)
 
     def tree(self, profile: Profile) -> ModuleTree:
         return ModuleTree(self._fp32.model, profile, self._variant.candidate.precision.dtype)

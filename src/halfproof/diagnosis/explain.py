@@ -47,8 +47,12 @@ def explain(
     trace, scores, error = _traced(name, low, DTYPES[precision], batches, fp32_output)
     form, most = precision.upper(), torch.finfo(trace.dtype).max
     limit = f"{form}'s largest number is {_figure(most)}"
+    weights = _state(original, name)
+    if low.candidate.mode == "pretrained":  # what it leaves in FP32 loses nothing
+        loaded = _state(low.model.get_submodule(name), name)
+        weights = {k: v for k, v in weights.items() if k in loaded and loaded[k].dtype != v.dtype}
 
-    for key, tensor in _state(original, name).items():
+    for key, tensor in weights.items():
         if (size := largest(tensor)) > most:
             return Culprit(name, "infinite-weights", f"{key} holds {_figure(size)}; {limit}.", size)
     if seen := trace.overflow:
@@ -58,7 +62,7 @@ def explain(
         return Culprit(name, "error", f"{error}{_uncast_tensors(low.model)}")
 
     least = f"rounds to 0; {form}'s smallest number is {_figure(trace.step(0))}"
-    for key, tensor in _state(original, name).items():
+    for key, tensor in weights.items():
         if tensor.any() and not tensor.to(trace.dtype).any():
             size = largest(tensor)
             return Culprit(name, "underflow", f"{key} holds {_figure(size)}, which {least}.", size)

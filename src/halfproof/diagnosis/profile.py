@@ -1,8 +1,8 @@
 """Each module's own error and range, and the order in which the modules run."""
 
 import math
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from halfproof.check.runner import Runner
+from halfproof.check.runner import CandidateError, Runner
 from halfproof.hardware.switches import every_module_called
 from halfproof.tasks.batch import Batch
-from halfproof.tensors import cast_floats, tensors_in
+from halfproof.tensors import map_tensors, tensors_in
 
 FP16_MAX = 65504.0
 _MASK_CONSTANT = 1e30  # at and past this, a value stands for infinity
@@ -44,14 +44,15 @@ class Profile:
     calls: list[tuple[str, bool]] = field(default_factory=list)  # (module, whether it is starting)
 
 
-def profile_modules(
-    fp32: Runner, low: nn.Module, dtype: torch.dtype, autocast: bool, batches: Iterable[Batch]
-) -> Profile:
+def profile_modules(fp32: Runner, low: Runner, batches: Sequence[Batch]) -> Profile:
     """Runs FP32, and beside each of its modules that module's low-precision twin.
 
     Feeding each twin FP32's inputs keeps an earlier module's fault from showing in a later one.
     """
-    profile, twins = Profile(), dict(low.named_modules())
+    profile, twins = Profile(), dict(low.model.named_modules())
+    dtype, mode = low.candidate.precision.dtype, low.candidate.mode
+    # from_pretrained leaves some layers in FP32, and with them what they take and what follows.
+    usual = _input_dtypes(low, batches[0]) if mode == "pretrained" else {}
     pending: list[Any] = []
 
     def starting(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -59,8 +60,8 @@ def profile_modules(
         profile.calls.append((name, True))
         try:
             # A deep copy, since a module may write into its inputs or append to a cache.
-            args, kwargs = cast_floats(deepcopy((args, kwargs)), dtype)
-            with torch.autocast(fp32.device.type, dtype, enabled=autocast):
+            args, kwargs = _lowered(deepcopy((args, kwargs)), usual.get(name, ()), dtype)
+            with torch.autocast(fp32.device.type, dtype, enabled=mode == "autocast"):
                 pending.append(twins[name](*args, **kwargs))
         except Exception as error:
             pending.append(error)
@@ -84,6 +85,33 @@ def profile_modules(
             profile.calls.clear()
             fp32.outputs(batch)
     return profile
+
+
+def _input_dtypes(low: Runner, batch: Batch) -> dict[str, list[torch.dtype]]:
+    """Of the tensors that each module is given, as far as the pass gets."""
+    dtypes: dict[str, list[torch.dtype]] = {}
+
+    def starting(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        dtypes.setdefault(name, [tensor.dtype for tensor in tensors_in((args, kwargs))])
+
+    with ExitStack() as hooks, suppress(CandidateError):
+        hooks.enter_context(every_module_called())
+        for name, module in low.model.named_modules():
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(starting, name), with_kwargs=True)
+            )
+        low.outputs(batch)
+    return dtypes
+
+
+def _lowered(inputs: Any, usual: Sequence[torch.dtype], dtype: torch.dtype) -> Any:
+    dtypes = iter(usual)
+
+    def lower(tensor: Tensor) -> Tensor:
+        stays = next(dtypes, dtype) == torch.float32 or not tensor.is_floating_point()
+        return tensor if stays else tensor.to(dtype)
+
+    return map_tensors(lower, inputs)
 
 
 def largest(tensor: Tensor) -> float:
