@@ -7,26 +7,61 @@ So it loads a twin of each model from blank weights, and the model takes its twi
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from halfproof.errors import UsageError
+from halfproof.lowering.forwards import Method
+from halfproof.tensors import tensors_in
 
 
 def follow_from_pretrained(model: nn.Module, dtype: torch.dtype) -> dict[Tensor, torch.dtype]:
     """Sets `config.dtype` and the like, and returns the dtype that each tensor would be loaded in.
 
-    A tensor that transformers knows nothing of, such as a wrapper's own, is not listed.
+    A tensor that transformers knows nothing of, such as a wrapper's own, is left to be cast.
     """
     dtypes: dict[Tensor, torch.dtype] = {}
     configs: dict[int, Any] = {}  # deepcopy's memo, so that a shared configuration stays shared
     for module, twin in _pairs(model, dtype).items():
         dtypes |= _tensor_dtypes(module, twin)
         _take_settings(module, twin, dtype, configs)
+    for module in model.modules():
+        if _is_stock_layer(module) and not any(tensor in dtypes for tensor in module.parameters()):
+            Fp32WhenGiven(module).install()
     return dtypes
+
+
+class Fp32WhenGiven(Method):
+    """For a layer of the user's own, such as a head on a transformers model.
+
+    It runs only in the dtype of its input. So if their code hands it FP32, they ship it uncast.
+    """
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer, "forward")
+        self.uncast = copy(layer)
+        tables = {k: copy(v) for k, v in vars(layer).items() if isinstance(v, dict | list)}
+        vars(self.uncast).update(tables)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        first = next(tensors_in((args, kwargs)))
+        if first.dtype == torch.float32:
+            return self.uncast.to(first.device).forward(*args, **kwargs)
+        return self.call_wrapped(args, kwargs)
+
+
+def _is_stock_layer(module: nn.Module) -> bool:
+    """One of PyTorch's, with weights that meet a floating input."""
+    return (
+        type(module).__module__.startswith("torch.nn.modules.")
+        and next(module.children(), None) is None
+        and "forward" not in vars(module)
+        and next(module.parameters(recurse=False), None) is not None
+        and not isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    )
 
 
 def _pairs(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, nn.Module]:
@@ -92,28 +127,34 @@ def _is_pretrained(kind: type) -> bool:
 
 def _twin(model: Any, dtype: torch.dtype) -> nn.Module:
     """A user's subclass may take more than a configuration. Then its base class stands in."""
-    problem = None
-    for kind in filter(_is_pretrained, type(model).__mro__):
+    kinds = list(filter(_is_pretrained, type(model).__mro__))
+    own = [kind for kind in kinds if not kind.__module__.startswith("transformers.")]
+    problems = []
+    for kind in kinds[: len(own) + 1]:
         try:
-            twin = _loaded(kind, model.config, model.state_dict(), dtype)
-            # Its rules reach only what a checkpoint holds, and the user may have changed layers.
-            if _shapes(twin).items() - _shapes(model).items():
-                twin = _loaded(kind, model.config, twin.state_dict(), dtype)
+            return _loaded_as(kind, model, dtype)
         except Exception as error:  # a model's constructor may raise anything
-            problem = problem or error
-            if kind.__module__.startswith("transformers."):
-                break
-        else:
-            if _shapes(twin) or problem is None or _holds_pretrained(model):
-                return twin
+            problems.append(error)
+    if own and any(_is_pretrained(type(part)) for part in model.modules() if part is not model):
+        wrapper: Any = nn.Module()
+        wrapper.config = deepcopy(model.config)
+        wrapper.config.dtype = dtype
+        return wrapper
     raise UsageError(
         f"from_pretrained cannot build a {type(model).__name__} from its configuration: "
-        f"{type(problem).__name__}: {problem}\nLoad it as you ship it, in an hp.Candidate."
-    ) from problem
+        f"{type(problems[0]).__name__}: {problems[0]}\n"
+        "Load it as you ship it, in an hp.Candidate."
+    ) from problems[0]
 
 
-def _holds_pretrained(model: nn.Module) -> bool:
-    return any(_is_pretrained(type(part)) for part in model.modules() if part is not model)
+def _loaded_as(kind: type, model: Any, dtype: torch.dtype) -> nn.Module:
+    tied = getattr(model, "all_tied_weights_keys", ())  # which a checkpoint leaves out
+    state = {name: value for name, value in model.state_dict().items() if name not in tied}
+    twin = _loaded(kind, model.config, state, dtype)
+    # Its rules reach only what a checkpoint holds, and the user may have changed layers.
+    if _shapes(twin).items() - _shapes(model).items():
+        return _loaded(kind, model.config, twin.state_dict(), dtype)
+    return twin
 
 
 def _shapes(model: nn.Module) -> dict[str, object]:
@@ -122,9 +163,9 @@ def _shapes(model: nn.Module) -> dict[str, object]:
 
 def _loaded(kind: Any, config: Any, state: Mapping[str, Any], dtype: torch.dtype) -> nn.Module:
     def blank(tensor: Tensor) -> Tensor:
-        """Takes no memory, whatever its shape."""
-        zero = torch.zeros((), dtype=dtype if tensor.is_floating_point() else tensor.dtype)
-        return zero.expand(tensor.shape)
+        return torch.zeros(
+            tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype
+        )
 
     with _quietly(), torch.random.fork_rng(devices=[]):
         return kind.from_pretrained(
@@ -146,7 +187,7 @@ def _quietly() -> Iterator[None]:
 
     with ExitStack() as undo:
         undo.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity(logging.CRITICAL)
+        logging.set_verbosity_error()
         if logging.is_progress_bar_enabled():
             undo.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import shlex
 import shutil
 from fractions import Fraction
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 import halfproof as hp
+from halfproof.cli import main
 from halfproof.cli.hub_options import (
     add_hub_arguments,
     case_from_arguments,
@@ -19,6 +21,7 @@ from halfproof.cli.hub_options import (
 from halfproof.hub import checkpoint
 from halfproof.hub.case import hub_case
 from halfproof.hub.encoder import MAX_EXAMPLE_TOKENS, windows
+from halfproof.record.rows import BROUGHT, PACKED
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -260,3 +263,49 @@ def test_arguments_make_a_case_and_can_be_given_again(tagger, write):
         3,
     ]
     assert parser.parse_args(reproducing_arguments(args)) == args
+
+
+@pytest.fixture
+def check(tagger, write, capsys, monkeypatch, tmp_path):
+    """Runs a command line, or the tagger's check with those options, and gives its first row."""
+    monkeypatch.chdir(tmp_path)
+    data = write("ada\tB-PER\nlee\tI-PER\na\tO\n\n" * 400)
+    start = f"halfproof check hf:{tagger} --data {data} --label-map MISC=O --only accuracy"
+
+    def run(line):
+        line = line if line.startswith("halfproof") else f"{start} --batch-size 400 {line}"
+        assert main([*shlex.split(line)[1:], "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["results"][0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [
+        ("", "pretrained"),
+        ("--mode autocast", "autocast"),
+        ("--mode cast", "cast"),
+        ("--precision fp32", "pretrained"),
+        ("--keep-fp32 classifier", "pretrained"),
+        ("--plan autocast.json", "autocast"),
+        ("--backend onednn", PACKED),
+        ("--backend onednn --keep-fp32 classifier", PACKED),
+        ("--candidate own.py:half", BROUGHT),
+    ],
+)
+def test_the_command_judges_what_ships_unless_told_and_its_line_repeats_that(
+    check, write, options, mode
+):
+    hp.Plan("bf16", "autocast", ["classifier"]).save("autocast.json")
+    write("import halfproof\nhalf = halfproof.Candidate('h', 'fp16', lambda m: m.half())", "own.py")
+    row = check(options)
+    again = check(row["reproduce"])
+    assert row["mode"] == mode
+    assert all(again[key] == row[key] for key in ("mode", "backend", "plan", "metrics"))
+
+
+def test_the_command_diagnoses_in_pretrained_mode(check):
+    check("--diagnose --save-plan plan.json")
+    assert hp.Plan.load("plan.json") == hp.Plan("bf16", "pretrained")
+    assert check("--plan plan.json")["mode"] == "pretrained"
