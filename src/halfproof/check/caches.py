@@ -7,6 +7,7 @@ which a constant is not, nor a statistic that was fitted on first use.
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from halfproof.check.auditor import Auditor
 from halfproof.check.provenance import storage_of
-from halfproof.check.shared_state import ABSENT, Entries, Place, Side
+from halfproof.check.shared_state import ABSENT, ITEM, Entries, Place, Side, assigned_names
 from halfproof.errors import UsageError
 from halfproof.lowering.references import is_a
 from halfproof.tasks.batch import Batch
@@ -26,13 +27,15 @@ from halfproof.tensors import tensors_in
 _MOST_TRIED = 16
 _REGISTERED = ("_parameters", "_buffers")
 
+Names = Callable[[], set[str]]
 Attributes = list[tuple[str, str]]  # a module's name, and its attribute
 
 
 @dataclass
 class Caches:
     shared: dict[Place, Entries] = field(default_factory=dict)  # as they are when empty
-    attributes: Attributes = field(default_factory=list)
+    attributes: Names = Callable[[], set[str]]
+Attributes = field(default_factory=list)
 
     def empty(self, model: nn.Module) -> None:
         for name, attribute in self.attributes:
@@ -43,6 +46,9 @@ class Caches:
 def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: bool) -> Caches:
     """`auditor` has just run FP32 on `batch`. `has_run` is whether its original may have before."""
     caches, runner = Caches(), auditor.runner
+
+    # Taking a constant away could kill a thread that the model then waits for.
+    assigned = cache(partial(assigned_names, runner.model))
 
     def was_read(value: Any) -> bool:
         """An array is read where the audit cannot see."""
@@ -56,13 +62,14 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
             return False
         return True
 
-    for place, empty in islice(_in_shared_state(places, was_read, runner.side), _MOST_TRIED):
+    suspects = _in_shared_state(places, was_read, assigned, runner.side)
+    for place, empty in islice(suspects, _MOST_TRIED):
         side, before = Side(places, {place: empty}), place.read()
         read = [key for key in empty if was_read(before[key])]
         if runs(side) and _is_refilled(before, side.own[place], read):
             caches.shared.setdefault(place, {}).update(empty)
 
-    for attributes in islice(_in_attributes(runner.model, was_read), _MOST_TRIED * has_run):
+    for attributes in islice(_in_attributes(runner.model, was_read, assigned), _MOST_TRIED * has_run):
         slots = [(vars(runner.model.get_submodule(name)), key) for name, key in attributes]
         filled = [own[key] for own, key in slots]
         Caches(attributes=attributes).empty(runner.model)
@@ -76,26 +83,27 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
 
 
 def _in_shared_state(
-    places: list[Place], was_read: Callable[[Any], bool], ran: Side
+    places: list[Place], was_read: Callable[[Any], bool], assigned: Names, ran: Side
 ) -> Iterator[tuple[Place, Entries]]:
     for place in places:
         entries = place.read()
         keys = [key for key, value in entries.items() if not is_a(value, dict) and was_read(value)]
         if place.is_namespace:
-            yield from ((place, {key: None}) for key in keys)
+            yield from ((place, {key: None}) for key in keys if key in assigned())
         # One that the pass added to may hold the tables for other batches' lengths.
-        elif (keys or place in ran.own) and (empty := _without_tensors(entries)):
+        elif (place in ran.own or (keys and ITEM in assigned())) and (empty := _without_tensors(entries)):
             yield place, empty
 
 
-def _in_attributes(model: nn.Module, was_read: Callable[[Any], bool]) -> Iterator[Attributes]:
+def _in_attributes(model: nn.Module, was_read: Callable[[Any], bool], assigned: Names) -> Iterator[Attributes]:
     """Those of one name go together, since every layer has its own."""
     groups = defaultdict(list)
     for name, module in model.named_modules():
         for key, value in vars(module).items():
-            if key not in _REGISTERED and not key.startswith("_flat_weight") and was_read(value):
+            target = ITEM if is_a(value, dict) else key
+            if key not in _REGISTERED and was_read(value) and target in assigned():
                 groups[type(module), key].append((name, key))
-    return iter(groups.values())
+    yield from groups.values()
 
 
 def _emptied(value: Any) -> Any:

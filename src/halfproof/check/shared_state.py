@@ -4,12 +4,13 @@ No copy separates these. So each side of a check has its own version of whatever
 in, which is put in place for its calls and taken out again.
 """
 
+import dis
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from halfproof.lowering.references import (
 )
 
 ABSENT: Any = object()
+ITEM = "[]"  # among assigned names, for an item of any dict
 Entries = dict[Any, Any]
 
 # A larger collection is data or a vocabulary, and comparing it on every call would be slow.
@@ -42,7 +44,7 @@ class Place:
 
     holder: Any
     names: set[str] | None = None
-    cells: dict[int, CellType] = field(default_factory=dict)
+    cells: dict[str, CellType] = field(default_factory=dict)
     is_namespace: bool = True  # so its code expects each name to be there
 
     def read(self) -> Entries:
@@ -106,19 +108,36 @@ class Side:
 
 
 def shared_places(model: nn.Module, common: Iterable[Any] = ()) -> list[Place]:
+    return list(_searched(model, common).places.values())
+
+
+def assigned_names(model: nn.Module) -> set[str]:
+    """The globals, attributes and closures' variables that a call of the model may assign."""
+    names = set()
+    for code in _searched(model, ()).code:
+        for step in dis.get_instructions(code):
+            if step.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+                names.add(step.argval)
+            elif step.opname == "STORE_SUBSCR" or step.argval in ("setdefault", "update"):
+                names.add(ITEM)
+    return names
+
+
+def _searched(model: nn.Module, common: Iterable[Any]) -> "_Search":
     """Follows the names that its code uses, from `forward` and from the functions that it holds."""
     search = _Search()
     for _, part in parts_of(model).values():
         search.pending.append(part if is_a(part, UNCOPIED) else type(part))
     search.pending += common
     search.run()
-    return list(search.places.values())
+    return search
 
 
 class _Search:
     def __init__(self) -> None:
         self.pending: list[Any] = []
         self.places: dict[object, Place] = {}
+        self.code: list[CodeType] = []
         self._seen: dict[int, Any] = {}
         self._names = {"forward", "__call__"}
         self._namespaces: list[Mapping[str, Any]] = []
@@ -165,6 +184,7 @@ class _Search:
             return
         names = {name for code in code_within(function.__code__) for name in code.co_names}
         self._names |= names
+        self.code += code_within(function.__code__)
         self.pending += [
             *contents,
             function.__defaults__,
@@ -174,7 +194,7 @@ class _Search:
         self.places.setdefault(id(scope), Place(scope, self._names))
         self._namespace(vars(function), vars(function), self._names)
         if cells:
-            self.places[function] = Place(None, cells={id(cell): cell for cell in cells})
+            self.places[function] = Place(None, cells=cells_of(function))
 
     def _namespace(self, holder: Any, entries: Mapping[str, Any], names: set[str] | None) -> None:
         self._namespaces.append(entries)

@@ -20,7 +20,7 @@ _LEAST_SPREAD = 0.02  # of its size, or a probability that stays near 1 would fa
 
 class Axis(NamedTuple):
     output: str
-    index: str  # how to take a column of it, with {} for the column's number
+    subscript: str  # how to take a column of it, with {} for the column's number
     length: int
 
 
@@ -34,13 +34,13 @@ def column_sums(
     layouts = {"[..., {}]": (-1, shape[-1])} if len(shape) > 1 else {}
     if len(shape) > 2 and shape[0] == len(real):
         layouts["[:, {}]"] = (shape[1], -1)
-    for index, layout in layouts.items():
+    for subscript, layout in layouts.items():
         if 1 < (length := max(layout)) <= _MOST_COLUMNS and real.shape[1] % length == 0:
             seen, values = ~np.isnan(real), np.nan_to_num(real)
             terms = seen, values != 0, values, values**2, np.where(seen, errors, 0) ** 2
             across = 1 + layout.index(-1)
             sums = [term.reshape(len(real), *layout).sum(across) for term in terms]
-            yield Axis(output, index, length), np.stack(sums, 1)
+            yield Axis(output, subscript, length), np.stack(sums, 1)
 
 
 def column_errors(sums: Floats, scales: Floats) -> Floats:

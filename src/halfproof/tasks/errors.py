@@ -157,7 +157,10 @@ class ErrorAccumulator(Accumulator[ErrorPair]):
             relative = column_errors(self._columns[axis], scales_of_columns)
             column = int(relative.argmax())
             if relative[column] > errors[at := int(self._worst_in[axis][1, column])]:
-                errors[at], names[at] = relative[column], axis.output + axis.index.format(column)
+                errors[at], names[at] = (
+                    relative[column],
+                    axis.output + axis.subscript.format(column),
+                )
 
         def described(at: int) -> str:
             where = f" in {names[at]}" * (set(self._rows) != {names[at]})

@@ -365,3 +365,15 @@ def test_unusual_modules_are_built_and_copied(build):
 def test_a_lazy_layer_with_no_weights_yet_is_refused():
     with pytest.raises(hp.UsageError, match=r"0\.weight is lazy"):
         judged(nn.Sequential(nn.LazyLinear(16)))
+
+
+def test_a_constant_is_never_taken_away_to_see_if_it_is_a_cache():
+    class Reads(nn.Linear):
+        def forward(self, x):
+            seen.append((MEAN is None, not CONSTANTS, self.gain is None))
+            return super().forward((x - MEAN) * CONSTANTS["scale"] * self.gain)
+
+    model, seen = Reads(16, 16), []
+    model.gain = torch.ones(16)
+    assert judged(model)
+    assert set(seen) == {(False, False, False)}
