@@ -34,8 +34,7 @@ Attributes = list[tuple[str, str]]  # a module's name, and its attribute
 @dataclass
 class Caches:
     shared: dict[Place, Entries] = field(default_factory=dict)  # as they are when empty
-    attributes: Names = Callable[[], set[str]]
-Attributes = field(default_factory=list)
+    attributes: Attributes = field(default_factory=list)
 
     def empty(self, model: nn.Module) -> None:
         for name, attribute in self.attributes:
@@ -69,7 +68,9 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
         if runs(side) and _is_refilled(before, side.own[place], read):
             caches.shared.setdefault(place, {}).update(empty)
 
-    for attributes in islice(_in_attributes(runner.model, was_read, assigned), _MOST_TRIED * has_run):
+    for attributes in islice(
+        _in_attributes(runner.model, was_read, assigned), _MOST_TRIED * has_run
+    ):
         slots = [(vars(runner.model.get_submodule(name)), key) for name, key in attributes]
         filled = [own[key] for own, key in slots]
         Caches(attributes=attributes).empty(runner.model)
@@ -91,11 +92,15 @@ def _in_shared_state(
         if place.is_namespace:
             yield from ((place, {key: None}) for key in keys if key in assigned())
         # One that the pass added to may hold the tables for other batches' lengths.
-        elif (place in ran.own or (keys and ITEM in assigned())) and (empty := _without_tensors(entries)):
+        elif (place in ran.own or (keys and ITEM in assigned())) and (
+            empty := _without_tensors(entries)
+        ):
             yield place, empty
 
 
-def _in_attributes(model: nn.Module, was_read: Callable[[Any], bool], assigned: Names) -> Iterator[Attributes]:
+def _in_attributes(
+    model: nn.Module, was_read: Callable[[Any], bool], assigned: Names
+) -> Iterator[Attributes]:
     """Those of one name go together, since every layer has its own."""
     groups = defaultdict(list)
     for name, module in model.named_modules():
