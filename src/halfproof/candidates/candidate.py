@@ -105,7 +105,8 @@ class Candidate:
         if not isinstance(built, nn.Module):
             return Prepared(built)
         for_inference(built)
-        floats = (each.dtype for each in built.parameters() if each.is_floating_point())
+        dtypes = (each.dtype for each in built.parameters() if each.is_floating_point())
+        floats = (dtype for dtype in dtypes if dtype.itemsize > 1)  # FP8 only stores weights
         return Prepared(partial(_with_inputs_cast, built, next(floats, torch.float32)), built)
 
 
