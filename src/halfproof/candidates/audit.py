@@ -9,6 +9,7 @@ class Audit:
     # By the precision that it was computed in, and that in which its weights are stored, if lower.
     work: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     kept: int = 0  # of that work, inside the modules that a plan keeps in FP32
+    weightless: int = 0  # of that work, attention: a quantiser finds no weights there to store
     layers: dict[str, set[str]] = field(default_factory=dict)  # both precisions, of each layer
     unknown: set[str] = field(default_factory=set)  # operators that have no formula
     uncounted: Counter[str] = field(default_factory=Counter)  # the most that each place could hold
@@ -26,6 +27,7 @@ class Audit:
     def merge(self, other: "Audit") -> None:
         self.work.update(other.work)
         self.kept += other.kept
+        self.weightless += other.weightless
         for layer, precisions in other.layers.items():
             self.layers.setdefault(layer, set()).update(precisions)
         self.unknown |= other.unknown

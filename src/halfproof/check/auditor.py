@@ -11,12 +11,15 @@ from torch.overrides import enable_reentrant_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from halfproof.candidates.audit import Audit
-from halfproof.check.matmuls import FORMULAS, may_hide_matmuls
+from halfproof.check.broadcasts import Broadcasts
+from halfproof.check.exits import on_exit
+from halfproof.check.matmuls import FORMULAS, Work, is_attention, may_hide_matmuls
 from halfproof.check.provenance import Provenance, Trail
 from halfproof.check.runner import Runner
 from halfproof.check.share import is_unverified
 from halfproof.check.threads import on_every_thread
 from halfproof.check.unseen import UnseenTime, multiply_adds_a_second
+from halfproof.check.weights import Weights, inner_tensors
 from halfproof.hardware.devices import device_of
 from halfproof.hardware.precision import Precision
 from halfproof.hardware.switches import every_module_called
@@ -39,7 +42,10 @@ class Auditor:
     def __init__(self, runner: Runner, provenance: Provenance, fp32: Runner | None = None) -> None:
         self.runner, self._fp32 = runner, fp32
         self.trail = Trail(provenance, _of_kind(parts_of(runner.model), Tensor))
-        self._modules = set(_of_kind(reachable(runner.prepared.call, ""), nn.Module))
+        parts = reachable((runner.model, runner.prepared.call), "")
+        modules = _of_kind(parts, nn.Module)
+        self._modules = set(modules)
+        self._weights = Weights(_of_kind(parts, Tensor), modules, runner.candidate.precision)
 
     def audit(self, batch: Batch) -> Audit:
         runner = self.runner
@@ -70,32 +76,39 @@ class Auditor:
         """What one pass did, and the seconds that went on work which cannot be counted."""
         runner = self.runner
         args, kwargs = batch.arguments(runner.device)
-        self.trail.own(_of_kind(reachable((args, kwargs), ""), Tensor))
-        counting = _Counting(self.trail, runner.candidate.precision, runner.device)
+        inputs = _of_kind(reachable((args, kwargs), ""), Tensor)
+        self.trail.own(inputs)
+        self._weights.take_inputs(inputs)
+        counting = _Counting(self.trail, self._weights, runner.candidate.precision, runner.device)
         # Compiled code is opaque, but its products have the dtypes of the eager code's.
         with (
             runner.running(),
             torch.compiler.set_stance("force_eager"),
             every_module_called(),
             on_every_thread(counting, self._modules),
+            on_exit(counting.left),
         ):
             counting.unseen = UnseenTime()
             outputs = runner.prepared.call(*args, **kwargs)
             with counting.unseen.paused():
                 parts = reachable(outputs, "")
-        counting.arrived(self.trail.finish(_of_kind(parts, Tensor)))
-        if _of_kind(parts, np.ndarray):
-            counting.unseen.suspect()
+        tensors = _of_kind(parts, Tensor)
+        counting.appeared(self.trail.finish(tensors))
+        if _of_kind(parts, np.ndarray) or not tensors:
+            counting.unseen.arrived(as_wide_floats=True)
         return counting.audit, counting.unseen.seconds()
 
 
 class _Counting(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, trail: Trail, precision: Precision, device: torch.device) -> None:
+    def __init__(
+        self, trail: Trail, weights: Weights, precision: Precision, device: torch.device
+    ) -> None:
         super().__init__()
         self.audit, self.unseen = Audit(), UnseenTime()
         self._trail, self._precision, self._device = trail, precision, device_of(device)
+        self._weights, self._broadcasts = weights, Broadcasts(weights)
         self._lock = threading.RLock()
 
     def __torch_dispatch__(
@@ -107,6 +120,9 @@ class _Counting(TorchDispatchMode):
     ) -> Any:
         is_operator = isinstance(func, torch._ops.OpOverload)
         name, kwargs = func._schema.name if is_operator else func.name(), kwargs or {}
+        operands = list(tensors_in((args, kwargs)))
+        if any(type(tensor) in types and inner_tensors(tensor) for tensor in operands):
+            return NotImplemented  # the subclass goes first, and what it runs comes back here
         if is_operator and name not in FORMULAS and func._can_decompose():
             # Inference mode hands over composite operators whole. Look inside them.
             with self:
@@ -116,25 +132,53 @@ class _Counting(TorchDispatchMode):
             self._trail.before(func, args, kwargs)
             result = self._open(name, func, args, kwargs) if is_unknown else func(*args, **kwargs)
             with self._lock:
-                self.arrived(self._trail.after(func, args, kwargs, result))
-                if name in FORMULAS:
-                    dtype, count = FORMULAS[name](args, result)
-                    self.audit.add(count, self._precision.name_of_work(name, dtype))
-                    self.audit.kept += count * (inside_kept_module() and dtype.itemsize > 2)
+                unseen = self._trail.after(func, args, kwargs, result)
+                if name != "aten::lift_fresh":
+                    self.appeared(unseen)
+                elif result.numel() > 1:  # torch.tensor or from_numpy has just made it
+                    self.unseen.arrived(as_wide_floats=_is_wide(result))
+                    self._weights.take_inputs(unseen)
+                if not getattr(func, "is_view", False):
+                    work = self._broadcasts.follow(func, name, operands, result)
+                    if work := FORMULAS[name](args, result) if name in FORMULAS else work:
+                        self._count(name, work)
+                    results = list(tensors_in(result))
+                    self._weights.follow(name, operands, results, bool(work) or is_unknown)
         return result
 
-    def arrived(self, tensors: Iterable[Tensor]) -> None:
-        """These were made where the audit cannot see."""
-        if any(t.is_floating_point() and not _is_16_bit(t) and t.numel() > 1 for t in tensors):
-            self.unseen.suspect()
+    def appeared(self, tensors: Iterable[Tensor]) -> None:
+        """These were made where the audit cannot see, at any time until now."""
+        if any(map(_is_wide, tensors)):
+            self.unseen.suspect_all()
+
+    def left(self, tensor: Tensor, array: np.ndarray | None) -> None:
+        if self.unseen.is_paused or inside_kept_module():
+            return
+        if not self._weights.has_seen(tensor):
+            with self.unseen.paused():
+                self.appeared([tensor])
+                self._weights.take_inputs([tensor])
+        if array is None:  # a kernel's weights and scratch space say nothing of its operands
+            if _is_wide(tensor) and not self._weights.is_fixed(tensor):
+                self.unseen.left(None)
+        elif tensor.is_floating_point() and array.size > 1:  # NumPy has no 16-bit arithmetic
+            self.unseen.left(array)
+
+    def _count(self, name: str, work: Work) -> None:
+        count, origin = work.multiply_adds, self._weights.among(work.operands)
+        computed = self._precision.name_of_work(name, work.dtype)
+        if origin:
+            self.audit.add(count, computed, work.stored or origin.stored, origin.layer)
+        else:
+            self.audit.add(count, computed, work.stored)
+            if self._precision.stored and computed != self._precision.counted_as:
+                self.audit.weightless += count * is_attention(name)
+        self.audit.kept += count * (inside_kept_module() and work.dtype.itemsize > 2)
 
     def _open(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs an unknown operator, counts the known ones that it calls, and times the rest."""
         self.audit.unknown.add(name)
-        operands = list(tensors_in((args, kwargs)))
-        floats = [tensor for tensor in operands if tensor.is_floating_point()]
-        if not (floats and all(map(_is_16_bit, floats))) and not inside_kept_module():
-            self.unseen.suspect()
+        operands, start = list(tensors_in((args, kwargs))), self.unseen.mark()
         is_custom = isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"
         self._device.synchronize()
         if is_custom and operands and all(map(_is_plain, operands)):
@@ -151,6 +195,9 @@ class _Counting(TorchDispatchMode):
             with self.unseen.running():
                 result = func(*args, **kwargs)
                 self._device.synchronize()
+        floats = [tensor for tensor in operands if tensor.is_floating_point()]
+        if not (floats and all(map(_is_16_bit, floats))) and not inside_kept_module():
+            self.unseen.suspect_all(since=start)
         return result
 
 
@@ -178,6 +225,10 @@ def _of_kind(found: Found, kind: Any) -> list[Any]:
 
 def _is_16_bit(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def _is_wide(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype.itemsize > 2 and tensor.numel() > 1
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -14,21 +14,21 @@ _LISTED_LAYERS = 5
 
 def is_unverified(candidate: Candidate, audit: Audit) -> bool:
     """What a user brings may run where no audit can see. It is judged all the same."""
-    low, eligible = _share(candidate.precision, audit), audit.work.total()
+    low, eligible = _share(candidate.precision, audit), _eligible(audit)
     hidden = audit.uncounted.total()
     could_be_either = low < MIN_SHARE * (eligible + hidden) <= low + hidden
-    return candidate.is_brought and (not eligible or could_be_either)
+    return candidate.is_brought and (not audit.work.total() or could_be_either)
 
 
 def judge_share(candidate: Candidate, audit: Audit) -> Outcome | None:
-    """None when enough of the work, but for what a plan keeps in FP32, was in the precision."""
+    """None when enough of the work, of that which could be, was in the precision."""
     name = candidate.precision.name
     if candidate.precision == FP32:
         return None
     if is_unverified(candidate, audit):
         reason = f"it cannot be audited, and matches FP32 to the last few bits, as no {name} would."
         return Outcome(Cause.NOT_LOW_PRECISION, reason) if audit.equals_fp32 else None
-    low, eligible = _share(candidate.precision, audit), audit.work.total() - audit.kept
+    low, eligible = _share(candidate.precision, audit), _eligible(audit)
     places = "; ".join(sorted(audit.uncounted))
     if low and low >= MIN_SHARE * eligible:
         if (least := low / (eligible + audit.uncounted.total())) >= MIN_SHARE:
@@ -41,7 +41,7 @@ def judge_share(candidate: Candidate, audit: Audit) -> Outcome | None:
             "PyTorch's own operators.",
         )
     if eligible > 0:
-        others = [each for each in audit.multiply_adds if each != candidate.precision.counted_as]
+        others = _other_precisions(candidate.precision, audit)
         how = "ran or had their weights stored" if candidate.precision.stored else "ran"
         reason = (
             f"only {low / eligible:.0%} of the multiply-adds {how} in {name}, and the rest in "
@@ -54,6 +54,8 @@ def judge_share(candidate: Candidate, audit: Audit) -> Outcome | None:
             )
     elif audit.kept:
         reason = "the plan keeps every matmul in FP32."
+    elif audit.weightless:
+        reason = f"no matmul has weights, and none ran in {name}."
     else:
         reason = f"the audit saw no matmul, so nothing shows that {name} ran."
     if places:
@@ -86,6 +88,19 @@ def audit_fields(candidate: Candidate, audit: Audit) -> dict[str, Any]:
     if candidate.plan and 0 < share < _TOKEN_SHARE:
         warnings.append(f"the plan leaves only {share:.2%} of the work in {precision.name}.")
     return fields | {"warnings": tuple(warnings)}
+
+
+def _eligible(audit: Audit) -> int:
+    return audit.work.total() - audit.kept - audit.weightless
+
+
+def _other_precisions(precision: Precision, audit: Audit) -> list[str]:
+    kinds = {
+        computed if stored in (None, computed) else f"{computed} from {stored} weights": None
+        for computed, stored in audit.work
+        if precision.counted_as not in (computed, stored if precision.stored else None)
+    }
+    return list(kinds)
 
 
 def _share(precision: Precision, audit: Audit) -> int:

@@ -1,8 +1,10 @@
+import ctypes
 import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,6 +144,126 @@ def test_work_that_has_no_formula_is_counted_inside_or_weighed(step, cause):
     assert (result.low_precision_share >= 0.5) == (cause is None)
 
 
+def through_a_pointer(x):
+    memory = (ctypes.c_float * x.numel()).from_address(x.data_ptr())
+    return np.frombuffer(memory, np.float32).reshape(x.shape)
+
+
+WIDE_ARRAY = WIDE.numpy()
+EXITS = {
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "dlpack": np.from_dlpack,
+    "pointer": through_a_pointer,
+    "list": lambda x: x.tolist(),
+    "fp16": lambda x: x.half().numpy().astype(np.float32),
+}
+
+
+@pytest.mark.parametrize("leave", EXITS.values(), ids=EXITS)
+@pytest.mark.parametrize("back", [np.ndarray.tolist, lambda y: torch.from_numpy(y > -1)])
+def test_floats_that_leave_are_followed_whatever_comes_back(leave, back):
+    def step(x):
+        wide = x.float()
+        return x, back((leave(wide) @ WIDE_ARRAY).max(1))
+
+    assert judged(Then(step)).cause == "uncounted-work"
+
+
+def test_floats_are_still_outside_after_other_operators():
+    def step(x):
+        array, scaled = x.float().numpy(), x * torch.tensor([2.0] * 16)
+        return scaled, (array @ WIDE_ARRAY).max(1).tolist()
+
+    assert judged(Then(step)).cause == "uncounted-work"
+
+
+def test_floats_that_never_were_in_pytorch_are_weighed():
+    features = np.ones((1000, 16), np.float32)
+    result = judged(Then(lambda x: x + torch.from_numpy((features @ WIDE_ARRAY)[:, :16])))
+    assert result.cause == "uncounted-work"
+
+
+def wait():
+    time.sleep(0.003)
+
+
+def spin():
+    sum(range(200_000))
+
+
+HARMLESS = {
+    "then a constant": lambda x, pause: (pause(), x.relu() * torch.tensor([1.0] * 16))[1],
+    "then numpy": lambda x, pause: (y := x.float(), pause(), y.numpy())[2],
+    "after a round trip": lambda x, pause: (torch.tensor(x.float().numpy()), pause())[0],
+    "on a list": lambda x, pause: (x[:2].float().tolist(), pause(), x)[2],
+    "on a bf16 pointer": lambda x, pause: (x.data_ptr(), pause(), x)[2],
+}
+
+
+@pytest.mark.parametrize("pause", [wait, spin])
+@pytest.mark.parametrize("step", HARMLESS.values(), ids=HARMLESS)
+def test_only_the_stretch_in_which_floats_are_outside_counts(step, pause):
+    result = judged(Then(lambda x: step(x, pause)))
+    assert (result.verdict, result.low_precision_share) == ("pass", 1)
+
+
+def test_a_wait_does_not_make_a_constant():
+    assert judged(Then(lambda x: (wait(), torch.tensor([1.0] * 16) * x)[1])).verdict == "pass"
+
+
+def test_tensors_are_as_they_were_after_an_audit():
+    audited(lambda: ones(3).tolist())
+    assert type(ones(3).tolist()) is list
+    assert {"numpy", "tolist", "data_ptr"}.isdisjoint(vars(torch.Tensor))
+
+
+BANK = WIDE.T[:64]
+DISGUISES = {
+    "cosine": lambda x: F.cosine_similarity(x[:, None], BANK[None], dim=-1),
+    "product": lambda x: (x[:, None] * BANK).sum(-1),
+    "scaled mean": lambda x: (x[..., None] * BANK.T / 4).mean(1),
+    "vecdot": lambda x: torch.linalg.vecdot(x[:, None], BANK),
+    "repeated": lambda x: (x[:, None].repeat(1, 64, 1) * BANK).sum(-1),
+    "squared distance": lambda x: (x[:, None] - BANK).square().sum(-1),
+    "distance": lambda x: (x[:, None] - BANK).norm(dim=-1),
+}
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("inference_mode", [False, True])
+@pytest.mark.parametrize("function", DISGUISES.values(), ids=DISGUISES)
+def test_a_broadcast_product_that_is_summed_is_a_matmul(function, inference_mode, rows):
+    audit = audited(torch.inference_mode(inference_mode)(function), ones(rows, 16))
+    assert audit.multiply_adds == {"fp32": rows * 16 * 64}
+
+
+@pytest.mark.parametrize(("widened", "cause"), [(True, "not-low-precision"), (False, None)])
+def test_a_broadcast_product_counts_in_its_own_dtype(widened, cause):
+    def step(x):
+        return ((x.float() if widened else x)[:, None] * BANK.to(x.dtype)).float().sum(-1)
+
+    assert judged(Then(step)).cause == cause
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: BANK[0] * x * (x * x).mean(-1, keepdim=True).rsqrt(),
+        lambda x: F.normalize(x * BANK[0], dim=-1),
+        lambda x: F.cosine_similarity(x, x.flip(0), dim=-1),
+        lambda x: (x * x.sigmoid()).sum(-1),
+        lambda x: (x * x[..., :1].softmax(1)).sum(1),
+        lambda x: x.exp() / x.exp().sum(-1, keepdim=True),
+        lambda x: (x[..., None] + BANK.T).exp().sum(-2).log(),
+        lambda x: x + (BANK[:, None] * BANK).sum(),
+    ],
+    ids=["rms", "l2", "paired cosine", "gate", "pooling", "softmax", "crf", "weights alone"],
+)
+def test_norms_gates_and_softmaxes_are_not_matmuls(function):
+    assert not audited(function, ones(3, 5, 16)).work
+
+
 def test_uncounted_work_is_named_and_stops_a_speed_verdict_too():
     result = judged(Then(lambda x: slow(x.float())), hp.check_speed)
     assert (result.verdict, "halfproof_tests::slow" in result.reason) == ("inconclusive", True)
@@ -196,8 +318,9 @@ def test_modules_on_other_threads_are_counted(elsewhere, mode, cause):
     assert sum(result.audit["multiply_adds"].values()) == 1000 * 16 * (16 + 2 * 512)
 
 
-def test_bare_products_on_other_threads_do_not_pass(elsewhere):
-    result = judged(Then(lambda x: elsewhere(lambda: x.float() @ WIDE @ WIDE.T)))
+@pytest.mark.parametrize("then", [lambda y: y, lambda y: y.numpy()], ids=["tensor", "array"])
+def test_bare_products_on_other_threads_do_not_pass(elsewhere, then):
+    result = judged(Then(lambda x: elsewhere(lambda: then(x.float() @ WIDE @ WIDE.T))))
     assert result.cause in ("not-low-precision", "uncounted-work")
     assert elsewhere(torch._C._len_torch_dispatch_stack) == 0
 
