@@ -54,7 +54,15 @@ class Structure:
             for name, tensor in extra.items():
                 outputs[f"{name} (the file's)" if name in outputs else name] = tensor
             return outputs
-        return (*(outputs if isinstance(outputs, tuple | list) else [outputs]), *extra.values())
+        own = outputs if isinstance(outputs, tuple | list) else [outputs]
+        extended = _Extended((*own, *extra.values()))
+        if hasattr(outputs, "logits"):  # or a task would take the first tensor for the scores
+            extended.logits = outputs.logits
+        return extended
+
+
+class _Extended(tuple[Any, ...]):
+    logits: Tensor
 
 
 def _paired(given: dict[str, Tensor], wanted: dict[Keys, Tensor]) -> dict[str, Keys]:

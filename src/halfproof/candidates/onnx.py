@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -40,6 +40,8 @@ def onnx_candidate(
     A keyword is one of `InferenceSession`, an attribute of `SessionOptions`, or a session config
     entry such as "session.x64quantprecision". The threads are always as many as PyTorch's.
     """
+    if isinstance(keywords.get("providers"), str):
+        keywords["providers"] = [keywords["providers"]]
     return Onnx(file, precision, name, baseline, keywords)
 
 
@@ -56,9 +58,7 @@ class Onnx(Exported):
 
     @property
     def _providers(self) -> list[str]:
-        given = self.keywords.get("providers") or ()
-        given = [given] if isinstance(given, str) else given
-        return [each if isinstance(each, str) else each[0] for each in given]
+        return _names(self.keywords.get("providers") or ())
 
     def why_unavailable(self) -> str | None:
         try:
@@ -127,15 +127,17 @@ def _runtime() -> Any:
     return import_module("onnxruntime")
 
 
+def _names(providers: Iterable[Any]) -> list[str]:
+    return [each if isinstance(each, str) else each[0] for each in providers]
+
+
 def _opened(model: Path | bytes, keywords: Mapping[str, Any]) -> Any:
     settings = dict(keywords)
     arguments = {key: settings.pop(key) for key in _SESSION_KEYWORDS if key in settings}
     with _options(settings.pop("sess_options", None), settings) as options:
         session = _runtime().InferenceSession(model, options, enable_fallback=0, **arguments)
-    for provider in arguments["providers"]:
-        if (name := provider if isinstance(provider, str) else provider[0]) not in (
-            session.get_providers()
-        ):
+    for name in _names(arguments["providers"]):
+        if name not in session.get_providers():
             raise RuntimeError(f"{name} did not start, and the CPU would have stood in for it.")
     return session
 
@@ -162,9 +164,9 @@ def _options(own: Any, settings: Mapping[str, Any]) -> Iterator[Any]:
                     f"ONNX Runtime has no keyword {key}. Give {', '.join(_SESSION_KEYWORDS)}, "
                     "sess_options, one of its attributes, or a session config entry."
                 )
-        yield options
         if own is None:
             undo.pop_all()
+        yield options
 
 
 def _port(argument: Any, file: Path) -> Port:

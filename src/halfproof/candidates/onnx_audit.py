@@ -27,6 +27,7 @@ class Call(NamedTuple):
     inputs: Sequence[Shape]  # an input that is left out has no dimensions
     outputs: Sequence[Shape]
     weights: Shape
+    written_weights: Shape  # as the file has them, before any padding
 
 
 def _matmul(call: Call) -> int:
@@ -35,11 +36,7 @@ def _matmul(call: Call) -> int:
 
 def _convolution(call: Call) -> int:
     """The output's channels may be first, last, or padded to a block."""
-    return (
-        prod(call.outputs[0])
-        // call.inputs[3 if len(call.inputs) > 7 else 1][0]
-        * prod(call.weights)
-    )
+    return prod(call.outputs[0]) // call.weights[0] * prod(call.written_weights)
 
 
 def _transposed_convolution(call: Call) -> int:
@@ -182,9 +179,9 @@ class Executed:
             original = self._original(node, weights)
             written = self._source.weights(original)
             layer = original.name + f" ({written})" * (written or "").endswith(".weight")
-            if written and formula is _convolution:  # before any padding
+            if written:
                 shape = self._source.constants[written].shape
-        count = formula(Call(inputs, outputs, shape))
+        count = formula(Call(inputs, outputs, inputs[at], shape))
         audit.add(count, "int8" if in_int8 or is_integer else floats, stored, layer)
 
     def _original(self, node: onnx.NodeProto, weights: str) -> onnx.NodeProto:

@@ -21,6 +21,8 @@ from halfproof.hardware.precision import Precision
 
 _HINT = "INFERENCE_PRECISION_HINT"
 _HINTS = {"bf16": "bf16", "fp16": "f16"}
+_FOR_THE_AUDIT = {"PERF_COUNT": True, "SNIPPETS_MODE": "DISABLE", "CACHE_DIR": ""}
+_FORMATS = {".xml": "ir", ".onnx": "onnx"}
 _TELEMETRY = "openvino_telemetry"
 
 
@@ -72,6 +74,10 @@ class Openvino(Exported):
 class _Compiled(Loaded):
     def __init__(self, file: Path, properties: Mapping[str, Any]) -> None:
         self._file, self._properties, self._core = file, dict(properties), _runtime().Core()
+        # Or each of its readers would try the file, and log why it failed.
+        frontends, form = _runtime().frontend.FrontEndManager(), _FORMATS.get(file.suffix.lower())
+        if form is None or not frontends.load_by_framework(form).supported(str(file)):
+            raise ValueError(f"it is not a whole {' or '.join(_FORMATS)} model.")
         compiled = self._core.compile_model(self._read(), "CPU", self._properties)
         self._request = compiled.create_infer_request()
         self.inputs = [_port(each, index) for index, each in enumerate(compiled.inputs)]
@@ -82,10 +88,13 @@ class _Compiled(Loaded):
         return [torch.from_numpy(each) for each in results.to_tuple()]
 
     def audit(self, feed: Feed) -> Audit:
-        """The copy is compiled for the batch's shapes, or its graph would hold no sizes."""
+        """The copy is compiled for the batch's shapes, or its graph would hold no sizes.
+
+        Nor are its matmuls merged into subgraphs, which tell neither their sizes nor their types.
+        """
         model = self._read()
         model.reshape({index: list(array.shape) for index, array in enumerate(feed.values())})
-        profiled = self._properties | {"PERF_COUNT": True, "CACHE_DIR": ""}
+        profiled = self._properties | _FOR_THE_AUDIT
         return audit_of(model, self._core.compile_model(model, "CPU", profiled), feed)
 
     def _read(self) -> Any:

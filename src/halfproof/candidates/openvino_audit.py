@@ -1,7 +1,7 @@
 """Reads what OpenVINO executed, from the graph that it compiled."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -21,7 +21,7 @@ _MAY_MULTIPLY = re.compile(
     r"|TensorIterator|^If$|^LoRA$|^Reference$"
 )
 # Between a stored weight and its use.
-_UNPACKING = frozenset({"Reorder", "Convert", "Reshape", "Transpose", "Eltwise", "Subgraph"})
+_UNPACKING = frozenset({"Reorder", "Convert", "Reshape", "Transpose", "Eltwise"})
 _WITH_WEIGHTS = re.compile(r"MatMul|Convolution|Sequence|Cell")
 
 
@@ -33,16 +33,12 @@ def audit_of(model: Any, compiled: Any, feed: Feed) -> Audit:
     request.infer(inputs)
     for node in compiled.get_runtime_model().get_ordered_ops():
         kind, computed = _told(node, "layerType"), _computed(node)
-        names = _told(node, "originalLayersNames").split(",")
-        fused = [sources[name] for name in dict.fromkeys(names) if name in sources]
-        layers = [each for each in fused if _WITH_WEIGHTS.search(each.get_type_name())]
-        if not (_MAY_MULTIPLY.search(kind) or (kind == "Subgraph" and _multiplies(fused))):
+        if not _MAY_MULTIPLY.search(kind):
             continue
-        if (count := _multiply_adds(node, kind, fused)) is None:
+        if (count := _multiply_adds(node, kind)) is None:
             timed[node.get_friendly_name()] = kind, computed
         elif weights := _weights(node):
-            layer = (layers[0] if layers else node).get_friendly_name()
-            audit.add(count, computed, stored_as(weights), layer)
+            audit.add(count, computed, stored_as(weights), _layer(node, sources))
         else:
             audit.add(count, computed)
 
@@ -67,16 +63,18 @@ def _computed(node: Any) -> str:
     return precision_named(_told(node, "primitiveType").rpartition("_")[2])
 
 
-def _multiplies(fused: list[Any]) -> bool:
-    return any(re.search("MatMul|Attention", each.get_type_name()) for each in fused)
+def _layer(node: Any, sources: Mapping[str, Any]) -> str:
+    """The file's name for it. A node may be known only by the bias that was fused into it."""
+    for name in _told(node, "originalLayersNames").split(","):
+        source = sources.get(name)
+        while source is not None and source.get_type_name() == "Add":
+            source = source.input_value(0).get_node()
+        if source is not None and _WITH_WEIGHTS.search(source.get_type_name()):
+            return source.get_friendly_name()
+    return node.get_friendly_name()
 
 
-def _multiply_adds(node: Any, kind: str, fused: list[Any]) -> int | None:
-    if kind == "Subgraph":  # attention, compiled into one kernel
-        counts = [
-            _multiply_adds(each, each.get_type_name(), []) for each in fused if _multiplies([each])
-        ]
-        return None if None in counts else sum(filter(None, counts))
+def _multiply_adds(node: Any, kind: str) -> int | None:
     ports = [each.get_partial_shape() for each in (node.output(0), *node.inputs())]
     if not all(shape.is_static for shape in ports):
         return None
@@ -102,7 +100,7 @@ def _counted(kind: str, inputs: Sequence[Shape], result: Shape) -> int | None:
 
 
 def _weights(node: Any) -> str | None:
-    """The type of the largest constant that it multiplies by."""
+    """The type of the constant that it multiplies by."""
     constants = []
     at = slice(-3, -1) if _told(node, "layerType").startswith("RNN") else slice(2)
     for source in node.input_values()[at]:

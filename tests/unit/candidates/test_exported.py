@@ -77,6 +77,13 @@ def test_attention_is_counted_whether_or_not_it_is_fused(candidate, options):
     assert result.to_dict()["audit"]["multiply_adds"] == {"fp32": 2 * 2 * 4 * 32 * 48 * 16}
 
 
+def test_small_layers_are_counted_however_they_are_merged(candidate):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 2))
+    x = torch.randn(4, 64)
+    result = hp.check_accuracy(case_of(model, x), candidate(exported(model, "mlp.onnx", (x,))))
+    assert result.to_dict()["audit"]["multiply_adds"] == {"fp32": 4 * 64 * (64 + 64 + 2)}
+
+
 def test_other_convolutions_are_counted(candidate):
     model = nn.Sequential(nn.Conv1d(8, 8, 3, groups=4), nn.ConvTranspose1d(8, 6, 2, stride=2))
     x = torch.randn(2, 8, 12)
@@ -133,12 +140,13 @@ def test_a_missing_file_is_named(candidate):
 
 
 @pytest.mark.parametrize("kept", [0, 1000])
-def test_a_corrupt_file_gets_one_line(candidate, kept):
+def test_a_corrupt_file_gets_one_line(candidate, kept, capfd):
     case = layers()
     file = export_of(case, Path("model.onnx"))
     file.write_bytes(file.read_bytes()[:kept])
     with pytest.raises(hp.UsageError, match=r"cannot load model\.onnx: .+\Z"):
         hp.check_accuracy(case, candidate(file))
+    assert not capfd.readouterr().err
 
 
 def test_a_fixed_batch_size_that_the_last_batch_does_not_fit(candidate):

@@ -1,5 +1,6 @@
 """A file's inputs and outputs, against the model's arguments and what it returns."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -144,6 +145,14 @@ def test_an_unpaired_output_matters_only_to_a_task_that_reads_it(check, x, has_m
     result = check(case_of(model, x), (x,), twin)
     assert result.verdict == "fail"
     assert "output[1]" in result.reason.partition(f"only {has_more} gives")[2]
+
+
+def test_an_extra_output_does_not_change_which_one_holds_the_scores(check, x):
+    scored = namedtuple("Scored", "features logits")
+    model = Function(lambda layer, x: scored(-layer(x), layer(x)))
+    twin = Function(lambda layer, x: (-layer(x), layer(x), x.sum(1)))
+    result = check(case_of(model, x, hp.Classification(), torch.arange(4)), (x,), twin)
+    assert (result.examples, result.changed) == (4, 0)
 
 
 def test_no_value_of_fp32s_is_passed_off_as_the_files(check, x):

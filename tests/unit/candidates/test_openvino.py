@@ -50,7 +50,7 @@ def test_static_int8(case, file):
         share,
         share,
     )
-    assert ["second" in name for name in row["audit"]["skipped_layers"]] == [True]
+    assert list(row["audit"]["skipped_layers"]) == ["/second/MatMul"]
 
 
 def saved(folder, x, y):
