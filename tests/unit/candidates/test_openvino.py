@@ -30,7 +30,9 @@ def test_the_audit_agrees_with_the_outputs_on_whether_a_hint_was_taken(case, fil
     mine = hp.openvino_candidate(as_ir(file, compress_to_fp16=False), precision)
     result = hp.check_accuracy(case, mine)
     was_rounded = hp.check_accuracy(replace(case, task=hp.Outputs(1e-4)), mine).changed > 0
-    assert result.cause == (None if was_rounded else "not-low-precision")
+    ran_in = set(result.to_dict()["audit"]["multiply_adds"])
+    assert was_rounded == (ran_in != {"fp32"})
+    assert result.cause == (None if precision in ran_in else "not-low-precision")
     if precision.upper() in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         assert result.verdict == "pass"
 
