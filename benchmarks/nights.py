@@ -11,16 +11,18 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import combinations
 from pathlib import Path
 
 from halfproof.check.settings import find_settings
 from halfproof.record.baseline import NIGHTS, Baseline
-from halfproof.record.compare import compared
-from halfproof.record.document import FILE_NAME, Document, Row, load
+from halfproof.record.compare import compared, every_flag
+from halfproof.record.document import FILE_NAME, Document
+from halfproof.record.files import load
 from halfproof.record.measurements import figures_of
+from halfproof.record.rows import Row
 
 ROOT = Path(__file__).parents[1]
 BANDS = find_settings(ROOT).bands
@@ -42,13 +44,13 @@ class Rate:
 
 def night(folder: Path, marks: str, *options: str) -> Document:
     results = folder / FILE_NAME
-    if not (results.exists() and load(results)["complete"]):
+    if not (results.exists() and load(results).complete):
         print(f"Running {folder.name}", file=sys.stderr)
         pytest = [sys.executable, "-m", "pytest", "tests/accuracy", "tests/perf", "-m", marks]
         command = [*pytest, f"--halfproof-report={folder}", "--halfproof-require=none", *options]
         subprocess.run(command, stdout=subprocess.DEVNULL, cwd=ROOT)
     run = load(results)
-    if not run["complete"] or run["problems"]:
+    if not run.complete or run.problems:
         sys.exit(f"{folder.name} did not run to its end. See {folder / 'report.md'}.")
     return run
 
@@ -60,24 +62,24 @@ def baselines(runs: Sequence[Document]) -> Iterator[Baseline]:
 
 def rate(runs: Sequence[Document], quiet: Sequence[Document], among: Callable[[Row], bool]) -> Rate:
     def narrowed(run: Document) -> Document:
-        return run | {"results": [row for row in run["results"] if among(row)]}
+        return replace(run, results=tuple(filter(among, run.results)))
 
     found = Rate()
     for run in runs:
         new = narrowed(run)
         for baseline in baselines([narrowed(other) for other in quiet if other is not run]):
-            flags = compared(new, baseline, BANDS)["comparison"]["flags"]
-            found.comparisons += sum(bool(figures_of(row)) for row in new["results"])
-            found.flagged.update({flag["message"].partition(": ")[0] for flag in flags})
+            flags = every_flag(compared(new, baseline, BANDS)).flags
+            found.comparisons += sum(bool(figures_of(row)) for row in new.results)
+            found.flagged.update({flag.message.partition(": ")[0] for flag in flags})
     return found
 
 
 def is_race(row: Row) -> bool:
-    return row["kind"] == "speed" and "speedup" in figures_of(row)
+    return row.kind == "speed" and "speedup" in figures_of(row)
 
 
 def is_tagger(row: Row) -> bool:
-    return row["kind"] == "accuracy" and "f1" in figures_of(row)
+    return row.kind == "accuracy" and "f1" in figures_of(row)
 
 
 def main(folder: Path, marks: str, nights: int) -> None:
@@ -89,12 +91,12 @@ def main(folder: Path, marks: str, nights: int) -> None:
     spoilt = [planted("wrong-tags", "wrong-tags", "test_accuracy.py")]
 
     false_flags = {
-        "scores": rate(quiet, quiet, lambda row: row["kind"] == "accuracy"),
-        "models' speed": rate(quiet, quiet, lambda row: row["kind"] == "speed"),
-        "operators": rate(quiet, quiet, lambda row: row["kind"] == "op"),
+        "scores": rate(quiet, quiet, lambda row: row.kind == "accuracy"),
+        "models' speed": rate(quiet, quiet, lambda row: row.kind == "speed"),
+        "operators": rate(quiet, quiet, lambda row: row.kind == "op"),
     }
     cells = {
-        "machine": quiet[0]["machine"]["cpu"],
+        "machine": quiet[0].machine["cpu"],
         "run": f'{nights} nights of `-m "{marks}"`',
         **{f"false flags: {name}": found for name, found in false_flags.items()},
         "caught: 20% more time": rate(slowed, quiet, is_race),

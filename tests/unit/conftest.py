@@ -12,7 +12,7 @@ os.environ.setdefault("HALFPROOF_CACHE", str(user_cache_path("halfproof")))
 
 # pytester forgets the modules that a run imports, and these cannot be imported twice.
 for name in (
-    "fastjsonschema",
+    "halfproof.record.schema",
     "yaml",
     "sklearn.metrics",
     "torch._dynamo",

@@ -12,6 +12,7 @@ from halfproof.check.shards import WHOLE, Shard
 from halfproof.check.speed import DEFAULT_BUDGET, run_speed
 from halfproof.lowering.plan import Plan
 from halfproof.record.limits import Limit
+from halfproof.record.parts import DiagnosisRecord
 from halfproof.record.rows import AccuracyResult, SpeedResult
 from halfproof.record.verdicts import DIAGNOSABLE
 from halfproof.tasks.case import Case
@@ -22,7 +23,7 @@ class Diagnosed(Protocol):
     def result(self) -> AccuracyResult: ...
     @property
     def confirmation(self) -> AccuracyResult | None: ...
-    def to_dict(self) -> dict[str, Any]: ...
+    def to_dict(self) -> DiagnosisRecord: ...
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Policy:
         """Adds the waiver, if the settings accept this failure."""
         if self.rerun and not (result.reproduce or "").startswith("halfproof "):
             result = replace(result, reproduce=self.rerun)
-        return replace(result, waiver=self.settings.waiver(result.to_dict()))
+        return replace(result, waiver=self.settings.waiver(result))
 
 
 @dataclass(frozen=True)

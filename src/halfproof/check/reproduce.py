@@ -46,9 +46,9 @@ def reproduction(
     words = ["halfproof", "check", *model, "--only", result.kind, *arguments]
     for key, value in settings.items():
         words += [f"--{key.replace('_', '-')}", str(value)]
-    for key in ("keep_fp32", "fp32_output"):
-        for name in result.plan[key] if result.plan else ():
-            words += [f"--{key.replace('_', '-')}", name]
+    if plan := result.plan:
+        words += [word for name in plan["keep_fp32"] for word in ("--keep-fp32", name)]
+        words += [word for name in plan["fp32_output"] for word in ("--fp32-output", name)]
     return shlex.join(words)
 
 

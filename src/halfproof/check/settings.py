@@ -11,10 +11,10 @@ from halfproof.candidates import BACKENDS
 from halfproof.errors import UsageError, require_one_of
 from halfproof.hardware.devices import kind_of
 from halfproof.hardware.precision import PRECISIONS
-from halfproof.record.document import RED, Row, device_kind, is_timed
 from halfproof.record.limits import Limit, parse_limit, require_fraction, require_positive
+from halfproof.record.rows import ERROR, AccuracyResult, Result, device_kind
 from halfproof.record.slowdowns import Bands
-from halfproof.record.verdicts import Cause
+from halfproof.record.verdicts import RED, Cause
 
 _SCOPE = ("case", "precision", "backend", "device", "candidate")
 _BANDS = {"noise-band": "models", "operator-noise-band": "operators"}
@@ -28,25 +28,25 @@ class Rule:
     scope: Mapping[str, str]
     values: Mapping[str, Any]
 
-    def covers(self, row: Row, parts: Collection[str] = _SCOPE) -> bool:
+    def covers(self, trial: Mapping[str, str], parts: Collection[str] = _SCOPE) -> bool:
         def names(part: str) -> tuple[str, str]:
-            name = row["backend" if part == "candidate" else part]  # which is where a row has it
-            return name, device_kind(row) if part == "device" else name
+            name = trial["backend" if part == "candidate" else part]  # which is where a row has it
+            return name, device_kind(name) if part == "device" else name
 
         return all(wanted in names(part) for part, wanted in self.scope.items() if part in parts)
 
-    def limits(self, name: str, row: Row) -> bool:
+    def limits(self, name: str, row: Result) -> bool:
         """Whether the row's check takes this entry's `max-drop` or `min-speedup`."""
         if name == "max-drop":  # operators and `Outputs` have tolerances of their own
-            takes_it = row["kind"] == "accuracy" and "relative_error" not in row["metrics"]
-        elif row["kind"] == "op":  # at FP32 it is the baseline
-            takes_it = is_timed(row) and "case" in self.scope and row["precision"] != "fp32"
+            takes_it = isinstance(row, AccuracyResult) and not row.is_distance(ERROR)
+        elif row.kind == "op":  # at FP32 it is the baseline
+            takes_it = row.is_timed and "case" in self.scope and row.precision != "fp32"
         else:
-            takes_it = is_timed(row)
-        return takes_it and self.covers(row)
+            takes_it = row.is_timed
+        return takes_it and self.covers(row.names)
 
-    def waives(self, row: Row) -> bool:
-        return self.covers(row) and row["cause"] == self.values["cause"]
+    def waives(self, row: Result) -> bool:
+        return self.covers(row.names) and row.cause == self.values["cause"]
 
     def __str__(self) -> str:
         scope = ", ".join(f"{part} = {wanted!r}" for part, wanted in self.scope.items())
@@ -59,13 +59,13 @@ class Settings:
     known_failures: Sequence[Rule] = ()
     bands: Bands = field(default_factory=Bands)
 
-    def limit(self, name: str, trial: Row, *, by_name_only: bool = False) -> Any:
+    def limit(self, name: str, trial: Mapping[str, str], *, by_name_only: bool = False) -> Any:
         """The last `max-drop` or `min-speedup` that covers the trial, or None."""
         rules = [rule for rule in self.limits if "case" in rule.scope or not by_name_only]
         found = [rule.values[name] for rule in rules if name in rule.values and rule.covers(trial)]
         return found[-1] if found else None
 
-    def waiver(self, row: Row) -> str | None:
+    def waiver(self, row: Result) -> str | None:
         return next((r.values["reason"] for r in self.known_failures if r.waives(row)), None)
 
     def naming(self, case: str) -> "Settings":
@@ -76,18 +76,18 @@ class Settings:
         )
         return replace(self, limits=limits, known_failures=known_failures)
 
-    def unused(self, rows: Sequence[Row]) -> Iterator[str]:
+    def unused(self, rows: Sequence[Result]) -> Iterator[str]:
         """Rules that matched nothing, though their precision, backend and device did run."""
 
-        def had_its_chance(rule: Rule, among: Sequence[Row] = rows) -> bool:
-            return any(rule.covers(row, _SCOPE[1:4]) for row in among)
+        def had_its_chance(rule: Rule, among: Sequence[Result] = rows) -> bool:
+            return any(rule.covers(row.names, _SCOPE[1:4]) for row in among)
 
         for rule in filter(had_its_chance, self.limits):
-            if not any(map(rule.covers, rows)):
+            if not any(rule.covers(row.names) for row in rows):
                 yield f"In pyproject.toml, {rule} matches no test in this run."
                 continue
             for name in rule.values:
-                checks = [row for row in rows if is_timed(row) == (name == "min-speedup")]
+                checks = [row for row in rows if row.is_timed == (name == "min-speedup")]
                 if had_its_chance(rule, checks) and not any(rule.limits(name, r) for r in checks):
                     yield f"In pyproject.toml, no test in this run takes the {name} of {rule}."
         for rule in filter(had_its_chance, self.known_failures):

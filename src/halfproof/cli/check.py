@@ -24,7 +24,8 @@ from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.lowering import MODES
 from halfproof.record.arguments import limit, positive
-from halfproof.record.document import new_document, to_json
+from halfproof.record.document import new_document
+from halfproof.record.files import to_json
 from halfproof.record.verdicts import Verdict, exit_status
 
 if TYPE_CHECKING:
@@ -103,10 +104,9 @@ def run(args: argparse.Namespace) -> int:
     diagnosis = steps[0].diagnosis if steps else None
     if diagnosis and len(steps) > 1:
         diagnosis = replace(diagnosis, speed=steps[1].result)
-    rows = [result.to_dict() for result in results]
     # A waiver may be for another case, or for the check that --only leaves out.
-    notes = [] if args.only or not complete else list(settings.naming(case.name).unused(rows))
-    document = new_document(describe_machine(), rows, complete=complete, notes=notes)
+    notes = [] if args.only or not complete else list(settings.naming(case.name).unused(results))
+    document = new_document(describe_machine(), results, complete=complete, notes=notes)
     if args.json:
         print(to_json(document), end="")
     else:

@@ -6,8 +6,8 @@ from pathlib import Path
 from halfproof.check.settings import find_settings
 from halfproof.errors import UsageError
 from halfproof.record.baseline import is_accepted, read_baseline
-from halfproof.record.compare import compared, in_words
-from halfproof.record.document import load, results_file, to_json, write_whole
+from halfproof.record.compare import compared, every_flag, in_words
+from halfproof.record.files import load, save_comparison, to_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,20 +31,17 @@ def run(args: argparse.Namespace) -> int:
     baseline = read_baseline(args.old, str(args.old), tonight=new)
     if baseline is None:
         raise UsageError(f"{args.old} holds no earlier run that passed. Name the file to go by.")
-    if baseline.latest == new and new["run"]["date"]:
+    if baseline.latest == new and new.run.date:
         raise UsageError(f"{args.old} and {args.new} hold the same run. Did the new one start?")
     judged = compared(new, baseline, bands, accept=args.accept)
     if args.accept:
         if not is_accepted(judged):
             raise UsageError(f"{args.new} fails, or judged nothing, so it cannot be accepted.")
         try:
-            write_whole(results_file(args.new), to_json(judged))
+            save_comparison(args.new, judged)
         except OSError as error:
             raise UsageError(f"Cannot record that {args.new} is accepted: {error}") from None
 
-    broken = [("problem", problem) for problem in new["problems"]]
-    broken += [("incomplete", "The new run stopped before its last test.")] * (not new["complete"])
-    comparison = judged["comparison"]
-    comparison["flags"][:0] = [{"kind": kind, "message": message} for kind, message in broken]
+    comparison = every_flag(judged)
     print(to_json(comparison).rstrip() if args.json else terminal_lines(in_words(comparison)))
-    return 1 if comparison["flags"] else 0
+    return 1 if comparison.flags else 0

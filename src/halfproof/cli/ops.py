@@ -11,7 +11,9 @@ from halfproof.cli.op_options import add_op_arguments, listed_ops
 from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.operators.shapes import Matmul
 from halfproof.record.arguments import positive
-from halfproof.record.document import Row, new_document, to_json
+from halfproof.record.document import new_document
+from halfproof.record.files import to_json
+from halfproof.record.rows import OpResult
 from halfproof.record.verdicts import exit_status
 from halfproof.report.tables import Table
 
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     rows, complete = until_interrupted(_rows(ops, args))
     document = new_document(describe_machine(), rows, complete=complete)
     print(to_json(document).rstrip() if args.json else terminal(document, each_operator=True))
-    return exit_status(row["verdict"] for row in rows) if complete else INTERRUPTED
+    return exit_status(row.verdict for row in rows) if complete else INTERRUPTED
 
 
 def _as_json(op: Matmul) -> str:
@@ -64,7 +66,7 @@ def _listing(ops: Sequence[Matmul]) -> Table:
     return Table(f"Cases: {len(ops)}", ["Label", "Op", "Shape", "Type", "GFLOP"], lines)
 
 
-def _rows(ops: Sequence[Matmul], args: argparse.Namespace) -> Iterator[Row]:
+def _rows(ops: Sequence[Matmul], args: argparse.Namespace) -> Iterator[OpResult]:
     from halfproof.operators.check import check_op, named_apart
     from halfproof.progress import progress_bar
 
@@ -77,4 +79,4 @@ def _rows(ops: Sequence[Matmul], args: argparse.Namespace) -> Iterator[Row]:
     for (listed, op), precision in progress_bar("Operators", True, cases):
         result = check_op(op, precision, timed=not args.no_timing, **options)
         which = [args.file, f"--match={listed.name}", f"--precision={precision}"]
-        yield replace(result, reproduce=shlex.join(["halfproof", "ops", *which, *flags])).to_dict()
+        yield replace(result, reproduce=shlex.join(["halfproof", "ops", *which, *flags]))

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 
 from halfproof.errors import UsageError
-from halfproof.record.document import FILE_NAME, load
+from halfproof.record.document import FILE_NAME
+from halfproof.record.files import load
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from halfproof.cli.read_options import add_read_arguments, flag, given_read_opti
 from halfproof.data.kinds import CLASSIFICATION, REGRESSION, TAGGING, TASKS, task_of
 from halfproof.data.source import ReadOptions, Source
 from halfproof.errors import UsageError
+from halfproof.record.fields import strict_json
 from halfproof.record.limits import parse_limit
-from halfproof.record.rows import strict_json
 from halfproof.record.verdicts import exit_status
 
 _OTHER_TASKS_OPTIONS = {

@@ -1,4 +1,4 @@
-"""Find the fastest correct way to run each GEMM that a file lists."""
+"""Find the fastest correct algorithm for each GEMM that a file lists."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from halfproof.candidates.variant import Variant
 from halfproof.cli.op_options import add_op_arguments, listed_ops
 from halfproof.errors import UsageError
 from halfproof.operators.shapes import Gemm
-from halfproof.record.document import to_json, write_whole
+from halfproof.record.files import to_json, write_whole
 from halfproof.record.words import formatted, interval
 from halfproof.report.tables import Table
 
 if TYPE_CHECKING:
+    from halfproof.candidates.variant import Variant
     from halfproof.operators.tune import TunedSize
 
 
@@ -44,14 +44,13 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.operators.budget import Budget
     from halfproof.operators.tune import tune_size
     from halfproof.progress import progress_bar
-    from halfproof.record.rows import strict_json
 
     sizes = {op.summary: op for op in gemms}.values()
     tuned = []
     for variant, op in progress_bar("Tuning", True, list(product(_variants(args), sizes))):
         tuned.append(tune_size(op, variant, Budget(args.budget, args.memory)))
         # Saved each time, so that an interrupted run keeps what it has found.
-        entries = [strict_json(asdict(size)) for size in tuned]
+        entries = [asdict(size) for size in tuned]
         document = tuning_document(entries, args.threads or torch.get_num_threads())
         write_whole(args.output, to_json(document))
     print(_report(tuned), f"Wrote {args.output}", sep="\n")
@@ -61,6 +60,7 @@ def run(args: argparse.Namespace) -> int:
 def _variants(args: argparse.Namespace) -> list[Variant]:
     import torch
 
+    from halfproof.candidates.variant import Variant
     from halfproof.hardware import machine
     from halfproof.hardware.devices import device_of
     from halfproof.hardware.precision import DEFAULT_PRECISIONS
@@ -96,7 +96,7 @@ def _table(title: str, tuned: Sequence[TunedSize]) -> Table:
             _name(size),
             formatted(size.before, ",.1f"),
             formatted(size.after, ",.1f"),
-            interval(asdict(size.speedup), ".2f") if size.speedup else "",
+            interval(size.speedup, ".2f"),
             formatted(size.efficiency, ".0%"),
             size.bound or "",
             (size.way or "unproven") + (f", threads {size.threads}" if size.threads else ""),

@@ -1,14 +1,15 @@
 """What `hp.diagnose` returns."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from tabulate import tabulate
 
 from halfproof.diagnosis.explain import Culprit
 from halfproof.diagnosis.profile import ModuleProfile
 from halfproof.lowering.plan import Plan
-from halfproof.record.rows import AccuracyResult, SpeedResult, strict_json
+from halfproof.record.fields import strict_json
+from halfproof.record.parts import DiagnosisRecord
+from halfproof.record.rows import AccuracyResult, SpeedResult
 from halfproof.text import printable, printable_lines
 
 _PRINTED_MODULES = 12
@@ -42,7 +43,7 @@ class Diagnosis:
             disable_numparse=[0] if ranked else True,
         )
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> DiagnosisRecord:
         return strict_json(
             {
                 "case": self.result.case,

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from halfproof.errors import UsageError, require_one_of
 
@@ -13,7 +13,7 @@ _LARGEST_SIZE = 2**31 - 1  # as in cuDNN and rocBLAS
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    op: ClassVar[str]
+    op: ClassVar[Literal["convolution", "gemm"]]
 
     label: str = ""
     listed_type: str | None = None  # what the file asks for. The precision is the run's choice

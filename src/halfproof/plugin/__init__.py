@@ -157,7 +157,7 @@ def pytest_runtest_makereport(
 
 @pytest.fixture(name="trial")  # `trial` itself is this package's module
 def make_trial(request: pytest.FixtureRequest) -> Trial | OpTrial:
-    """One case or operator, run one way. Decorate the test with `halfproof.parametrize`."""
+    """A case or operator in one configuration. Decorate the test with `halfproof.parametrize`."""
     from halfproof.plugin.trial import OpTrial, Trial
     from halfproof.tasks.case import Case
 

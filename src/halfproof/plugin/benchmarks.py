@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from halfproof.record.document import Row
+from halfproof.record.rows import OpResult, SpeedResult
 from halfproof.text import printable
 
 _readings: deque[float] = deque()
@@ -26,14 +26,14 @@ def install_replay_timer(item: pytest.Item) -> None:
     item.add_marker(pytest.mark.benchmark(**options), append=False)
 
 
-def publish(benchmark: Any, row: Row) -> None:
-    samples = row["samples"]
+def publish(benchmark: Any, row: SpeedResult | OpResult) -> None:
+    samples, stored = row.samples, row.to_dict()
     # Either may head a table in the terminal.
     benchmark.group = benchmark.group or printable(_group(row))
-    benchmark.params = {"case": printable(row["case"])} | {
-        key: row[key] for key in ("precision", "mode", "backend", "device", "threads")
+    benchmark.params = {"case": printable(row.case)} | {
+        key: stored[key] for key in ("precision", "mode", "backend", "device", "threads")
     }
-    benchmark.extra_info.update({key: value for key, value in row.items() if key != "samples"})
+    benchmark.extra_info.update({key: value for key, value in stored.items() if key != "samples"})
     _readings.extend(reading for seconds in samples for reading in (0.0, seconds))
     try:
         benchmark.pedantic(lambda: None, rounds=max(len(samples), 1))
@@ -41,6 +41,8 @@ def publish(benchmark: Any, row: Row) -> None:
         _readings.clear()
 
 
-def _group(row: Row) -> str:
+def _group(row: SpeedResult | OpResult) -> str:
     """pytest-benchmark ranks a group by time alone, and emulation is timed on fewer examples."""
-    return str(row.get("op") or f"{row['case']}, {row['examples']} examples a pass")
+    if isinstance(row, OpResult):
+        return row.op
+    return f"{row.case}, {row.examples} examples a pass"

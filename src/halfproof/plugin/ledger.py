@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 import pytest
 
 from halfproof.plugin.requirements import Requirements, and_more
-from halfproof.record.document import RED, Row, open_verdicts
-from halfproof.record.verdicts import Verdict, worst
+from halfproof.record.rows import Row, open_verdicts
+from halfproof.record.verdicts import RED, Verdict, worst
 from halfproof.record.words import counted
 
 _HIDDEN = {
@@ -66,7 +66,7 @@ class Ledger:
 
     def _enter_skipped_subtest(self, test: str, rows: Sequence[Row]) -> None:
         """The test itself goes on, and may pass."""
-        if all(row["verdict"] == Verdict.PASS for row in rows):
+        if all(row.verdict == Verdict.PASS for row in rows):
             self._unjudged["has a subtest that was skipped"].append(test)
 
     def _close(self, test: str, marks: Collection[str]) -> None:
@@ -76,5 +76,5 @@ class Ledger:
             self.requirements.miss(f"{test} asserted nothing", marks)
         elif outcome == "skipped" and not rows:
             self._unjudged["was skipped or xfailed without a verdict"].append(test)
-        elif outcome == "skipped" and all(row["verdict"] == Verdict.PASS for row in rows):
+        elif outcome == "skipped" and all(row.verdict == Verdict.PASS for row in rows):
             self._unjudged["was skipped or xfailed before its end"].append(test)

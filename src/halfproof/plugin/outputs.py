@@ -10,7 +10,8 @@ from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.plugin.requirements import NONE
 from halfproof.plugin.scopes import marks_asked_for
-from halfproof.record.document import FILE_NAME, Document, staged, to_json, write_whole
+from halfproof.record.document import FILE_NAME, Document
+from halfproof.record.files import staged, to_json, write_whole
 
 DEFAULT_FOLDER = "halfproof-report"
 IF_KILLED = "If the run was killed, `halfproof report results.json` shows the rows it finished."
@@ -79,7 +80,7 @@ class RunFiles:
 
     def save_rows(self, document: Document) -> None:
         """Quick enough to follow every test: json's compiled encoder cannot indent."""
-        write_whole(self.folder / FILE_NAME, json.dumps(document, allow_nan=False))
+        write_whole(self.folder / FILE_NAME, json.dumps(document.to_dict(), allow_nan=False))
 
     def close(self, document: Document) -> None:
         from halfproof.report.render import markdown

@@ -3,9 +3,8 @@
 import os
 import re
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -13,8 +12,9 @@ from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.plugin.rows import TIMED
 from halfproof.plugin.scopes import marks_asked_for
-from halfproof.record.document import Row, device_kind, is_timed, judged
 from halfproof.record.headline import why_skipped
+from halfproof.record.origin import Machine
+from halfproof.record.rows import Row, device_kind, judged
 from halfproof.record.verdicts import Cause, Verdict
 
 BASELINE, NONE = "baseline", "none"
@@ -35,21 +35,21 @@ class Requirements:
     def observe(
         self, report: pytest.TestReport, marks: Collection[str], rows: Sequence[Row]
     ) -> None:
-        gaps = [row["cause"] for row in rows if _leaves_a_gap(row)]
-        ended_on_a_row = any(row["verdict"] != Verdict.PASS for row in rows)
+        gaps = [row.cause for row in rows if _leaves_a_gap(row)]
+        ended_on_a_row = any(row.verdict != Verdict.PASS for row in rows)
         if gaps or (report.skipped and not ended_on_a_row):
             what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
             self._gaps.append((marks, what))
         for row in rows:
-            if row["cause"] == Cause.NO_HARDWARE and (is_timed(row) or TIMED in marks):
-                self._lacking_hardware.get(row["precision"], []).append(row)
+            if row.cause == Cause.NO_HARDWARE and (row.is_timed or TIMED in marks):
+                self._lacking_hardware.get(row.precision, []).append(row)
 
     def miss(self, what: str, marks: Collection[str] = REQUIRABLE) -> None:
         """Tests that were never collected may have had any precision and device."""
         self._gaps.append((marks, what))
 
-    def unmet(self, rows: Sequence[Row], machine: Mapping[str, Any]) -> Iterator[str]:
-        proven = {name for row in judged(rows) for name in (row["precision"], device_kind(row))}
+    def unmet(self, rows: Sequence[Row], machine: Machine) -> Iterator[str]:
+        proven = {name for row in judged(rows) for name in (row.precision, device_kind(row.device))}
         for name in self._names:
             if gaps := [what for marks, what in self._gaps if name in marks]:
                 yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."
@@ -74,8 +74,8 @@ def and_more(listed: Sequence[str]) -> str:
 
 def _leaves_a_gap(row: Row) -> bool:
     """A list of operators may rightly have some that are too large, or for another device."""
-    excused = (Cause.OVER_BUDGET, Cause.UNAVAILABLE) if row["kind"] == "op" else ()
-    return row["verdict"] == Verdict.SKIPPED and row["cause"] not in excused
+    excused = (Cause.OVER_BUDGET, Cause.UNAVAILABLE) if row.kind == "op" else ()
+    return row.verdict == Verdict.SKIPPED and row.cause not in excused
 
 
 def holds_trials(path: Path) -> bool:

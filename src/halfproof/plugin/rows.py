@@ -7,7 +7,7 @@ import pytest
 from halfproof.check.settings import Settings, find_settings
 from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import PRECISIONS
-from halfproof.record.document import Row
+from halfproof.record.rows import Row
 from halfproof.report.figures import figures
 
 RUN_PLUGIN = "halfproof-run"
@@ -30,7 +30,7 @@ def has_trials(session: pytest.Session) -> bool:
 def record(item: pytest.Item, row: Row) -> None:
     item.stash.setdefault(_ROWS, []).append(row)
     item.user_properties += [
-        (f"halfproof.{row['kind']}.{name}", figure)
+        (f"halfproof.{row.kind}.{name}", figure)
         for name, figure in figures(row).items()
         if name != "kind"
     ]
@@ -44,9 +44,14 @@ def attach(item: pytest.Item, report: pytest.TestReport) -> None:
     if rows or item.get_closest_marker("halfproof"):
         marks = [name for name in (*PRECISIONS, *DEVICES) if item.get_closest_marker(name)]
         marks += [TIMED] * ("benchmark" in getattr(item, "fixturenames", ()))
-        vars(report)["halfproof"] = json.dumps([marks, rows])
+        vars(report)["halfproof"] = json.dumps([marks, [row.to_dict() for row in rows]])
 
 
 def attached(report: pytest.TestReport) -> tuple[list[str], list[Row]] | None:
     """The test's marks, and its rows. None if the test is not halfproof's."""
-    return json.loads(getattr(report, "halfproof", "null"))
+    if (sent := getattr(report, "halfproof", None)) is None:
+        return None
+    from halfproof.record.schema import ROWS
+
+    marks, rows = json.loads(sent)
+    return marks, ROWS.validate_python(rows)

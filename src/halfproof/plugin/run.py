@@ -4,6 +4,7 @@ from __future__ import annotations  # pytest.TerminalReporter came with pytest 8
 
 import errno
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any, NoReturn
 from warnings import WarningMessage
 
@@ -18,13 +19,9 @@ from halfproof.plugin.rows import attached, has_trials, settings_of
 from halfproof.plugin.scopes import narrowing, unused_speed_limits
 from halfproof.record.baseline import Baseline, read_baseline
 from halfproof.record.compare import compared
-from halfproof.record.document import (
-    Document,
-    Row,
-    describe_run,
-    new_document,
-    objections,
-)
+from halfproof.record.document import Document, new_document
+from halfproof.record.origin import Stamp
+from halfproof.record.rows import Row
 from halfproof.text import printable, printable_lines
 
 _GREEN = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
@@ -39,7 +36,7 @@ class Reporter:
         self._config = config
         self._outputs = RunFiles(config.option, config.invocation_params.dir)
         self._ledger = Ledger(config.option)
-        self._started: dict[str, str | None] | None = None
+        self._started: Stamp | None = None
         self._machine: dict[str, Any] = {}
         self._baseline: Baseline | None = None
         self._early_rows: list[Row] = []  # of the test that is running
@@ -170,7 +167,8 @@ class Reporter:
         if self._started is None or self._abandoned:
             return
         settings, ledger = settings_of(self._config), self._ledger
-        ledger.problems += ledger.requirements.unmet(ledger.rows, self._machine)
+        machine = self._document(complete=complete).machine
+        ledger.problems += ledger.requirements.unmet(ledger.rows, machine)
         if complete:
             self._notes += settings.unused(ledger.rows)
             self._notes += unused_speed_limits(self._config.option, ledger.rows)
@@ -178,7 +176,7 @@ class Reporter:
         if self._baseline and complete:
             accept = self._config.option.halfproof_accept
             final = compared(final, self._baseline, settings.bands, accept=accept)
-        if (reasons := objections(final)) and not session.testsfailed:
+        if (reasons := final.objections) and not session.testsfailed:
             junit.add_failure(self._config, reasons)
             session.testsfailed += 1
         try:
@@ -191,7 +189,7 @@ class Reporter:
         """Refuses bad settings, a bad baseline and unwritable paths before any work is done."""
         if self._started or self._outputs.only_listing:
             return
-        started, refusals = describe_run(), []
+        started, refusals = Stamp.now(), []
         try:
             settings_of(self._config)
             self._read_baseline()
@@ -236,7 +234,7 @@ class Reporter:
 
     def _document(self, *, complete: bool) -> Document:
         unfinished = [f"{test} did not finish." for test in self._ledger.running]
-        return new_document(
+        document = new_document(
             self._machine,
             self._ledger.rows + self._early_rows,
             complete=complete,
@@ -244,4 +242,5 @@ class Reporter:
             notes=[*narrowing(self._config.option), *self._notes, *self._ledger.notes()],
             unjudged=[*self._ledger.unjudged(), *dict.fromkeys(self._unjudged)],
             run=self._started,
-        ) | {"baseline": self._baseline and list(self._baseline.nights)}
+        )
+        return replace(document, baseline=self._baseline.nights if self._baseline else None)

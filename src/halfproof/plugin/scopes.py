@@ -3,12 +3,12 @@
 import re
 import shlex
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from halfproof.record.document import Row, device_kind
+from halfproof.record.rows import Row, device_kind
 
 
-def speed_limit(options: Namespace, trial: Row) -> float | None:
+def speed_limit(options: Namespace, trial: Mapping[str, str]) -> float | None:
     """The last --halfproof-min-speedup whose scope covers the trial."""
     ratios = [ratio for scope, ratio in options.halfproof_min_speedup if _covers(scope, trial)]
     return ratios[-1] if ratios else None
@@ -16,7 +16,7 @@ def speed_limit(options: Namespace, trial: Row) -> float | None:
 
 def unused_speed_limits(options: Namespace, rows: Sequence[Row]) -> Iterator[str]:
     for scope, ratio in options.halfproof_min_speedup:
-        if scope and not any(_covers(scope, row) for row in rows if row["kind"] == "speed"):
+        if scope and not any(_covers(scope, row.names) for row in rows if row.kind == "speed"):
             option = f"--halfproof-min-speedup={','.join(scope)}={ratio:g}"
             yield f"{option} matches no model's speed test in this run."
 
@@ -51,6 +51,5 @@ def marks_asked_for(expression: str) -> set[str]:
     return asked
 
 
-def _covers(scope: Sequence[str], trial: Row) -> bool:
-    names = {trial[part] for part in ("case", "precision", "backend", "device")}
-    return set(scope) <= names | {device_kind(trial)}
+def _covers(scope: Sequence[str], trial: Mapping[str, str]) -> bool:
+    return set(scope) <= {*trial.values(), device_kind(trial["device"])}

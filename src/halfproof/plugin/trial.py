@@ -3,14 +3,13 @@
 import shlex
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pytest
 import torch
 
 from halfproof.candidates.variant import Variant
 from halfproof.check.gate import Accuracy, Policy, Speed, gate
-from halfproof.check.reproduce import AnyResult
 from halfproof.check.speed import DEFAULT_BUDGET
 from halfproof.diagnosis.diagnose import run_diagnosis
 from halfproof.lowering.plan import Plan
@@ -25,9 +24,11 @@ from halfproof.record.verdicts import Cause, Verdict
 from halfproof.tasks.case import Case
 from halfproof.text import printable
 
+AnyResult = TypeVar("AnyResult", AccuracyResult, SpeedResult, OpResult)
+
 
 class Trial:
-    """One case, run one way. Its assertions record a row, then pass, fail or skip the test."""
+    """One case in one configuration. Its assertions record a row, then pass, fail or skip."""
 
     def __init__(self, case: Case, variant: Variant, item: pytest.Item) -> None:
         self.case, self.candidate = case, variant.candidate
@@ -59,7 +60,7 @@ class Trial:
         __tracebackhide__ = True
         result = self._gate(Speed(min_speedup, budget, benchmark.enabled), plan)
         if result.samples or not benchmark.enabled:
-            publish(benchmark, result.to_dict())
+            publish(benchmark, result)
         return _conclude(result, self._item)
 
     def _gate(self, check: Accuracy | Speed, plan: Plan | None) -> Any:
@@ -132,7 +133,7 @@ class OpTrial:
                     threads=threads,
                 )
         if result.samples or not benchmark.enabled:
-            publish(benchmark, result.to_dict())
+            publish(benchmark, result)
         return _conclude(self._settled(result), self._item)
 
     def _settled(self, result: OpResult) -> OpResult:
@@ -145,7 +146,7 @@ def _policy(item: pytest.Item) -> Policy:
 
 def _conclude(result: AnyResult, item: pytest.Item) -> AnyResult:
     __tracebackhide__ = True
-    record(item, result.to_dict())
+    record(item, result)
     if result.verdict == Verdict.SKIPPED:
         pytest.skip(printable(f"{result.cause}: {result.reason}"))
     allowed = item.config.getoption("halfproof_allow_inconclusive")

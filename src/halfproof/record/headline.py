@@ -1,21 +1,24 @@
 """A run's outcome in a sentence or two. It claims no more than was judged."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from halfproof.record.document import (
-    Document,
+from halfproof.record.document import Document
+from halfproof.record.origin import Machine
+from halfproof.record.rows import (
+    BROUGHT,
+    AccuracyResult,
+    OpResult,
     Row,
+    SpeedResult,
     device_kind,
-    is_timed,
     judged,
-    objections,
     open_verdicts,
 )
 from halfproof.record.verdicts import Cause, Verdict
 from halfproof.record.words import counted
 
-_WHY = {
+_WHY: dict[Cause | None, str] = {
     Cause.NOT_TIMED: "timing is off",
     Cause.UNAVAILABLE: "a backend or an operator cannot run here",
     Cause.OVER_BUDGET: "an operator is over its budget",
@@ -24,40 +27,42 @@ _WHY = {
 
 def status(document: Document) -> tuple[Verdict, str]:
     """Only a complete run that judged all it was asked, and has nothing against it, passes."""
-    rows = document["results"]
+    rows = document.results
     verdicts = open_verdicts(rows)
-    if not document["complete"]:
+    if not document.complete:
         return Verdict.FAIL, "The run is incomplete: it stopped before its last test."
-    if Verdict.FAIL in verdicts or objections(document):
+    if Verdict.FAIL in verdicts or document.objections:
         return Verdict.FAIL, "The gate fails."
     if Verdict.INCONCLUSIVE in verdicts:
         return Verdict.INCONCLUSIVE, "The gate is not settled."
-    if rows and judged(rows) == rows and not document["unjudged"]:
+    if rows and len(judged(rows)) == len(rows) and not document.unjudged:
         return Verdict.PASS, f"The gate passes{_but_for_known(rows)}."
 
     accuracy, speed = _accuracy_checks(rows), _speed_checks(rows)
     if not judged([*accuracy, *rows]):
         return Verdict.SKIPPED, "Nothing was judged."
     sentences = [
-        *_in_words("Accuracy", accuracy, document["machine"]),
-        *_in_words("Speed", speed, document["machine"]),
-        *document["unjudged"],
+        *_in_words("Accuracy", accuracy, document.machine),
+        *_in_words("Speed", speed, document.machine),
+        *document.unjudged,
     ]
     return Verdict.SKIPPED, " ".join(sentences)
 
 
-def why_skipped(rows: Sequence[Row], machine: Mapping[str, Any]) -> str:
+def why_skipped(rows: Sequence[Row], machine: Machine) -> str:
     emulated: dict[str, set[str]] = {}
     others = []
     for row in rows:
-        if row["cause"] != Cause.NO_HARDWARE:
-            others.append(_WHY.get(row["cause"], "it was skipped"))
-        elif device_kind(row) == "cpu":
-            emulated.setdefault("CPU", set()).add(row["precision"].upper())
-        elif (row["device"].partition(":")[2] or "0") in map(str, range(len(machine["gpus"]))):
-            emulated.setdefault("GPU", set()).add(row["precision"].upper())
+        if row.cause == Cause.UNAVAILABLE and row.mode == BROUGHT:
+            others.append(f"{row.backend} cannot run here")
+        elif row.cause != Cause.NO_HARDWARE:
+            others.append(_WHY.get(row.cause, "it was skipped"))
+        elif device_kind(row.device) == "cpu":
+            emulated.setdefault("CPU", set()).add(row.precision.upper())
+        elif (row.device.partition(":")[2] or "0") in map(str, range(len(machine["gpus"]))):
+            emulated.setdefault("GPU", set()).add(row.precision.upper())
         else:
-            others.append(f"this machine has no {row['device']} device")
+            others.append(f"this machine has no {row.device} device")
     lacks = [
         f"this {unit} emulates {' and '.join(sorted(each))}" for unit, each in emulated.items()
     ]
@@ -66,28 +71,31 @@ def why_skipped(rows: Sequence[Row], machine: Mapping[str, Any]) -> str:
 
 def _accuracy_checks(rows: Sequence[Row]) -> list[Row]:
     """An operator is timed only once it is right, so its row answers both questions."""
-    right = {"verdict": Verdict.PASS, "waiver": None}
-    return [row | right if _reached_timing(row) else row for row in rows if row["kind"] != "speed"]
+    return [
+        replace(row, verdict=Verdict.PASS, waiver=None) if _reached_timing(row) else row
+        for row in rows
+        if not isinstance(row, SpeedResult)
+    ]
 
 
 def _speed_checks(rows: Sequence[Row]) -> list[Row]:
     """A time that is held to no limit is only reported."""
 
-    def asks(row: Row) -> bool:
-        if row["verdict"] == Verdict.PASS:
-            return bool(row["speedup"]) and (row["kind"] == "speed" or row["speedup"]["limit"])
-        return row["kind"] == "speed" or row["verdict"] == Verdict.SKIPPED or _reached_timing(row)
+    def asks(row: SpeedResult | OpResult) -> bool:
+        if row.verdict == Verdict.PASS:
+            return row.speedup is not None and (row.kind == "speed" or bool(row.speedup.limit))
+        return row.kind == "speed" or row.verdict == Verdict.SKIPPED or _reached_timing(row)
 
-    return [row for row in rows if is_timed(row) and asks(row)]
+    return [r for r in rows if not isinstance(r, AccuracyResult) and r.is_timed and asks(r)]
 
 
 def _reached_timing(row: Row) -> bool:
-    stopped_there = row["verdict"] == Verdict.SKIPPED or row["cause"] in (Cause.SLOW, Cause.NOISY)
-    return row["kind"] == "op" and bool(row["errors"]) and stopped_there
+    stopped_there = row.verdict == Verdict.SKIPPED or row.cause in (Cause.SLOW, Cause.NOISY)
+    return isinstance(row, OpResult) and bool(row.errors) and stopped_there
 
 
-def _in_words(subject: str, rows: Sequence[Row], machine: Mapping[str, Any]) -> Iterator[str]:
-    skipped = [row for row in rows if row["verdict"] == Verdict.SKIPPED]
+def _in_words(subject: str, rows: Sequence[Row], machine: Machine) -> Iterator[str]:
+    skipped = [row for row in rows if row.verdict == Verdict.SKIPPED]
     why = why_skipped(skipped, machine)
     if judged(rows) and skipped:
         yield f"{subject} passes where it was judged{_but_for_known(rows)}."
@@ -99,5 +107,5 @@ def _in_words(subject: str, rows: Sequence[Row], machine: Mapping[str, Any]) -> 
 
 
 def _but_for_known(rows: Sequence[Row]) -> str:
-    known = sum(bool(row["waiver"]) for row in rows)
+    known = sum(bool(row.waiver) for row in rows)
     return f", but for {counted(known, 'known failure')}" if known else ""

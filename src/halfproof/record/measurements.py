@@ -1,95 +1,156 @@
 """What is kept of a row to compare nights by, and which rows of two nights are the same one."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple, Self
 
-from halfproof.record.document import KEY, Document, Row, device_kind, hardware, is_timed, key_of
+from halfproof.record.fields import About, Count, Finite, Stored
 from halfproof.record.median import bounds_of_median
+from halfproof.record.origin import Hardware, Stamp
+from halfproof.record.rows import (
+    AccuracyResult,
+    Key,
+    Keyed,
+    OpResult,
+    Row,
+    SpeedResult,
+    Speedup,
+    device_kind,
+)
 from halfproof.record.verdicts import Verdict
-from halfproof.record.words import ERROR, name_of
+from halfproof.record.words import name_of
 
-Figure = dict[str, Any]  # a value, and the lower and upper ends of its interval if it has one
-Measurement = dict[str, Any]  # results.schema.json describes it
 
-_CONFIGURATION = [part for part in KEY if part != "threads"]
+@dataclass(frozen=True)
+class Figure:
+    """A value, and the ends of its interval if it has one."""
+
+    value: Finite
+    lower: Finite | None = None
+    upper: Finite | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurement(Keyed):
+    """What a baseline keeps of a row."""
+
+    verdict: Verdict
+    cause: str | None
+    name: str
+    repeat: Annotated[Count, About("From 1, among a run's rows that are otherwise alike.")]
+    examples: Count
+    data_fingerprint: str | None
+    figures: Annotated[
+        dict[str, Figure],
+        About("Its scores by name, or its speed-ups, throughput, gflops and efficiency."),
+    ]
+
+    @classmethod
+    def of(cls, row: Row, repeat: int) -> Self:
+        return cls(
+            **{part: getattr(row, part) for part in Key._fields},
+            verdict=row.verdict,
+            cause=row.cause,
+            name=name_of(row),
+            repeat=repeat,
+            examples=0 if isinstance(row, OpResult) else row.examples,
+            data_fingerprint=_fingerprint(row),
+            figures=figures_of(row),
+        )
 
 
 class Slot(NamedTuple):
     """A score is comparable anywhere. A time is only on the same hardware and thread count."""
 
-    configuration: str
+    configuration: Key
     repeat: int  # tells apart the rows of one run that are otherwise alike
     threads: int | None = None
-    hardware: str | None = None
+    hardware: Hardware | None = None
 
 
-def slot_of(row: Row, repeat: int, machine: Mapping[str, Any]) -> Slot:
-    timing = (row["threads"], repr(hardware(machine))) if is_timed(row) else ()
-    return Slot(key_of(row, _CONFIGURATION), repeat, *timing)
+@dataclass(frozen=True)
+class Night(Stored):
+    """A run's part in a baseline: the rows that still lacked their five nights."""
+
+    run: Stamp
+    machine: Hardware
+    measurements: tuple[Measurement, ...]
+
+    def slotted(self) -> Iterator[tuple[Slot, Measurement]]:
+        return ((_slot_of(each, each.repeat, self.machine), each) for each in self.measurements)
 
 
-def by_slot(run: Document) -> dict[Slot, Row]:
+def by_slot(rows: Iterable[Row], hardware: Hardware) -> dict[Slot, Row]:
     def rank(row: Row) -> tuple[int, str, str]:  # not as they finished, which xdist shuffles
-        return row["threads"] or 0, row["reproduce"] or "", row.get("data_fingerprint") or ""
+        return row.threads or 0, row.reproduce or "", _fingerprint(row) or ""
 
-    seen, rows = Counter[Slot](), {}
-    for row in sorted(run["results"], key=rank):
-        first = slot_of(row, 1, run["machine"])
+    seen, slotted = Counter[Slot](), {}
+    for row in sorted(rows, key=rank):
+        first = _slot_of(row, 1, hardware)
         seen[first] += 1
-        rows[first._replace(repeat=seen[first])] = row
-    return rows
-
-
-def measurement(row: Row, repeat: int) -> Measurement:
-    return {part: row[part] for part in (*KEY, "verdict", "cause")} | {
-        "name": name_of(row),
-        "repeat": repeat,
-        "examples": row.get("examples", 0),
-        "data_fingerprint": row.get("data_fingerprint"),
-        "figures": figures_of(row),
-    }
+        slotted[first._replace(repeat=seen[first])] = row
+    return slotted
 
 
 def figures_of(row: Row) -> dict[str, Figure]:
-    if row["verdict"] == Verdict.SKIPPED or is_threaded_operator(row):
+    if row.verdict == Verdict.SKIPPED or is_threaded_operator(row):
         return {}
-    return {
-        name: {part: figure.get(part) for part in ("value", "lower", "upper")}
-        for name, figure in (_timings(row) if is_timed(row) else row.get("metrics", {}).items())
-        if figure and figure["value"] is not None and not _is_error_over_size(name, figure)
-    }
-
-
-def _is_error_over_size(name: str, figure: Figure) -> bool:
-    """Release 0.1.0 measured it so, and gave it a `drop`. It compares with nothing of today's."""
-    return name == ERROR and figure["drop"] is not None
+    figures = _scores(row) if isinstance(row, AccuracyResult) else _timings(row)
+    return {name: figure for name, figure in figures if math.isfinite(figure.value)}
 
 
 def is_threaded_operator(row: Row) -> bool:
     """So short a call is timed by where the host has put the threads' cores, more than by code."""
-    on_several = device_kind(row) == "cpu" and (row["threads"] or 1) > 1
-    return row["kind"] == "op" and is_timed(row) and on_several
+    on_several = device_kind(row.device) == "cpu" and (row.threads or 1) > 1
+    return isinstance(row, OpResult) and row.is_timed and on_several
 
 
 def median_figure(figures: Sequence[Figure]) -> Figure:
-    def middle(part: str) -> float | None:
-        known = [figure[part] for figure in figures if figure[part] is not None]
+    def middle(ends: Iterable[float | None]) -> float | None:
+        known = [end for end in ends if end is not None]
         return median(known) if known else None
 
-    return {part: middle(part) for part in ("value", "lower", "upper")}
+    bounds = middle(each.lower for each in figures), middle(each.upper for each in figures)
+    return Figure(median(each.value for each in figures), *bounds)
 
 
-def _timings(row: Row) -> Iterator[tuple[str, Figure | None]]:
-    yield "speedup", row["speedup"]
-    if row["kind"] != "op":
-        yield "throughput", row["throughput"]
-    elif samples := row["samples"]:
+def _slot_of(row: Keyed, repeat: int, hardware: Hardware) -> Slot:
+    anywhere = Slot(row.key._replace(threads=None), repeat)
+    return anywhere._replace(threads=row.threads, hardware=hardware) if row.is_timed else anywhere
+
+
+def _fingerprint(row: Row) -> str | None:
+    return row.data_fingerprint if isinstance(row, AccuracyResult) else None
+
+
+def _scores(row: AccuracyResult) -> Iterator[tuple[str, Figure]]:
+    for name, score in row.metrics.items():
+        # Release 0.1.0 measured an error over the outputs' size, and gave it a `drop`.
+        # That compares with nothing of today's.
+        if not (row.is_distance(name) and score.drop is not None):
+            yield name, Figure(score.value, score.lower, score.upper)
+
+
+def _timings(row: SpeedResult | OpResult) -> Iterator[tuple[str, Figure]]:
+    if not row.is_timed:
+        return
+    yield from _speedup("speedup", row.speedup)
+    if isinstance(row, SpeedResult):
+        yield from _speedup("stock_speedup", row.stock_speedup)
+        if row.throughput:
+            yield "throughput", Figure(row.throughput.value)
+    elif samples := row.samples:
         typical = median(samples)
-        yield "throughput", {"value": 1 / typical}
+        yield "throughput", Figure(1 / typical)
         fast, slow = bounds_of_median(samples) or (min(samples), max(samples))
-        for name in ("gflops", "efficiency"):  # they go as one over the time
-            if value := row[name]:
-                work = value * typical
-                yield name, {"value": value, "lower": work / slow, "upper": work / fast}
+        for name, value in (("gflops", row.gflops), ("efficiency", row.efficiency)):
+            if value:  # they go as one over the time
+                yield name, Figure(value, value * typical / slow, value * typical / fast)
+
+
+def _speedup(name: str, speedup: Speedup | None) -> Iterator[tuple[str, Figure]]:
+    if speedup:
+        yield name, Figure(speedup.value, speedup.lower, speedup.upper)

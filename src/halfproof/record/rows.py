@@ -1,15 +1,28 @@
-"""What a check returns. `to_dict()` is its row in results.json."""
+"""What a check returns, which is also a row of results.json. `to_dict()` gives it as stored."""
 
-import math
-from dataclasses import asdict, dataclass, field
-from enum import Enum
-from typing import Any, ClassVar
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from halfproof.record.verdicts import DIAGNOSABLE, Cause, Verdict
+from halfproof.record.fields import (
+    About,
+    Boolean,
+    Checked,
+    Count,
+    Default,
+    Finite,
+    Number,
+    Positive,
+    Stored,
+)
+from halfproof.record.parts import AuditRecord, DiagnosisRecord, PlanRecord
+from halfproof.record.verdicts import DIAGNOSABLE, RED, Cause, Verdict
 from halfproof.text import printable_lines
 
 # The modes of rows for which none was chosen: a backend's own, and a user's candidate.
 PACKED, BROUGHT = "packed", "candidate"
+ERROR = "relative_error"  # the name of `hp.Outputs`' score
 
 
 @dataclass(frozen=True)
@@ -20,57 +33,100 @@ class Score:
     An error is itself the distance from FP32, so it has no `drop`.
     """
 
-    fp32: float
-    value: float
-    drop: float | None
-    lower: float | None = None
-    upper: float | None = None
-    limit: float | None = None
-    higher_is_better: bool = True
+    fp32: Number
+    value: Number
+    drop: Annotated[Finite | None, Default(None)]
+    lower: Finite | None = None
+    upper: Finite | None = None
+    limit: Finite | None = None
+    higher_is_better: Boolean = True
 
 
 @dataclass(frozen=True)
 class ClassScore:
-    gold: int
+    gold: Count
     metrics: dict[str, Score]
-    shown: bool
+    shown: Boolean = True
 
 
 @dataclass(frozen=True)
 class Speedup:
-    value: float
-    lower: float | None = None
-    upper: float | None = None
-    limit: float | None = None
+    value: Positive
+    lower: Positive | None = None
+    upper: Positive | None = None
+    limit: Positive | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    kind: ClassVar[str]
+class Key(NamedTuple):
+    """What tells a row from the others of its run, and finds it in another run."""
 
+    kind: str
     case: str
     precision: str
     mode: str
     backend: str
     device: str
-    threads: int | None = None
-    plan: dict[str, Any] | None = None
+    threads: int | None
+    plan: str
 
+
+@dataclass(frozen=True, kw_only=True)
+class Keyed(Stored):
+    kind: str
+    case: str
+    precision: str
+    mode: Annotated[
+        str,
+        About(
+            "How the model was lowered, or candidate for what a user brought. "
+            "For an operator, accuracy or speed."
+        ),
+        Default(""),
+    ]
+    backend: Annotated[str, About("Or the candidate's name.")]
+    device: str
+    threads: Count | None = None
+    plan: PlanRecord | None = None
+
+    @property
+    def key(self) -> Key:
+        how = self.precision, self.mode, self.backend, self.device, self.threads
+        return Key(self.kind, self.case, *how, json.dumps(self.plan, sort_keys=True))
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What a setting can select it by."""
+        how = {"precision": self.precision, "backend": self.backend, "device": self.device}
+        return {"case": self.case, **how}
+
+    @property
+    def is_timed(self) -> bool:
+        return "speed" in (self.kind, self.mode)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Keyed):
     verdict: Verdict
-    cause: Cause | None
-    reason: str
-    module: str | None = None  # where an `error` was raised; "" is the model itself
+    cause: Annotated[Cause | None, Default(None)]
+    reason: Annotated[str, Default("")]
+    module: Annotated[str | None, About('Where an error was raised. "" is the model.')] = None
     reproduce: str | None = None
-    waiver: str | None = None  # why the settings accept this failure
+    waiver: Annotated[str | None, About("Why the settings accept this failure.")] = None
 
-    low_precision_share: float | None = None
-    stored_share: float | None = None  # of the work, whose weights are stored in the precision
-    audit: dict[str, Any] | None = None
+    low_precision_share: Annotated[
+        Finite | None, About("Of the work, what was computed in it. Null if that is not known.")
+    ] = None
+    stored_share: Annotated[
+        Finite | None, About("Of the work, what has its weights stored in the precision.")
+    ] = None
+    audit: AuditRecord | None = None
     fallbacks: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
-    def to_dict(self) -> dict[str, Any]:
-        return strict_json({"kind": self.kind, **asdict(self)})
+    @property
+    def is_unverified(self) -> bool:
+        """Whether it ran where the audit could not see its precision."""
+        return self.audit is not None and self.low_precision_share is None
 
     def __bool__(self) -> bool:
         """So that `assert hp.check_accuracy(...)` cannot be green by accident."""
@@ -86,7 +142,7 @@ class Result:
         lines = [f"{self.case} at {self.precision} ({', '.join(how)}): {outcome}: {self.reason}"]
         lines += [f"Known failure: {self.waiver}"] * bool(self.waiver) + self._details()
         lines += [f"Note: {note}" for note in self.fallbacks + self.warnings]
-        if self.reproduce and self.verdict in (Verdict.FAIL, Verdict.INCONCLUSIVE):
+        if self.reproduce and self.verdict in RED:
             lines.append(f"Reproduce:  {self.reproduce}")
             curable = self.kind == "accuracy" and self.cause in DIAGNOSABLE
             if (
@@ -106,22 +162,33 @@ class Result:
 
 @dataclass(frozen=True)
 class ChangedExample:
-    index: int  # its position in the data, from 0
+    index: Annotated[Count, About("Its position in the data, from 0.")]
     change: str
     text: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class AccuracyResult(Result):
-    kind = "accuracy"
+    kind: Literal["accuracy"] = "accuracy"
 
-    examples: int = 0
+    examples: Count = 0
     data_fingerprint: str | None = None
-    changed: int = 0
+    changed: Count = 0
     metrics: dict[str, Score] = field(default_factory=dict)
     classes: dict[str, ClassScore] = field(default_factory=dict, repr=False)
     changed_examples: tuple[ChangedExample, ...] = ()
-    diagnosis: dict[str, Any] | None = field(default=None, repr=False)
+    diagnosis: DiagnosisRecord | None = field(default=None, repr=False)
+
+    @property
+    def deciding_metrics(self) -> dict[str, Score]:
+        """Those that have a limit, or all if none has."""
+        gated = {name: score for name, score in self.metrics.items() if score.limit is not None}
+        return gated or self.metrics
+
+    def is_distance(self, metric: str) -> bool:
+        """Whether it is the error from FP32's outputs, and not a user's metric of that name."""
+        score = self.metrics.get(metric)
+        return metric == ERROR and score is not None and score.fp32 == 0 and score.lower is None
 
     def _details(self) -> list[str]:
         lines = [f"{self.changed:,} of {self.examples:,} examples changed."] * bool(self.changed)
@@ -136,68 +203,95 @@ class AccuracyResult(Result):
 
 @dataclass(frozen=True)
 class Throughput:
-    """Examples a second. `fp32` is the same backend's."""
+    """Examples a second. `fp32` is that of the same backend, or of the candidate's baseline."""
 
-    native_fp32: float
-    fp32: float
-    value: float
+    native_fp32: Annotated[Number, Default(None)]
+    fp32: Annotated[Number, Default(None)]
+    value: Annotated[Number, Default(None)]
+
+
+_Seconds = Annotated[tuple[Positive, ...], About("Seconds for each pass or call.")]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedResult(Result):
-    kind = "speed"
+    kind: Literal["speed"] = "speed"
 
-    examples: int = 0  # in one timed pass
+    examples: Annotated[Count, About("In one timed pass.")] = 0
     throughput: Throughput | None = None
-    speedup: Speedup | None = None
-    stock_speedup: Speedup | None = None  # for a candidate that has a baseline of its own
-    samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a pass
-    baseline_samples: tuple[float, ...] = field(default=(), repr=False)
+    speedup: Annotated[
+        Speedup | None, About("Over the same backend's FP32, or the candidate's baseline.")
+    ] = None
+    stock_speedup: Annotated[
+        Speedup | None, About("Over stock FP32, for a candidate that has a baseline of its own.")
+    ] = None
+    samples: _Seconds = field(default=(), repr=False)
+    baseline_samples: _Seconds = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
 class Worst:
     """The largest error among the outputs checked, in units in the last place."""
 
-    ulps: float
-    where: str
-    checked: int
+    ulps: Annotated[Number, Default(None)]
+    where: Annotated[str, Default("")]
+    checked: Annotated[Count, Default(0)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class OpResult(Result):
     """`mode` is "accuracy", or "speed" where the check went on to time the operator."""
 
-    kind = "op"
+    kind: Literal["op"] = "op"
 
-    op: str
-    shape: dict[str, Any] | None = None  # as `halfproof ops --list` gives it
-    kernel: str | None = None  # what ran
+    op: Literal["activation", "convolution", "gemm"]
+    shape: Annotated[dict[str, Any] | None, About("As `halfproof ops --list` gives it.")] = None
+    kernel: Annotated[str | None, About("What ran.")] = None
 
-    errors: dict[str, Worst] = field(default_factory=dict)  # by direction
-    findings: tuple[str, ...] = ()  # known faults that showed, and did not fail it
+    errors: Annotated[dict[str, Worst], About("By direction.")] = field(default_factory=dict)
+    findings: Annotated[tuple[str, ...], About("Known faults that showed, and passed.")] = ()
     special_values: dict[str, str] = field(default_factory=dict)
 
-    gflops: float | None = None
-    peak_gflops: float | None = None
-    efficiency: float | None = None
-    bound: str | None = None  # "memory" or "arithmetic"
-    speedup: Speedup | None = None  # over FP32
-    nhwc_speedup: Speedup | None = None  # over NCHW
-    rivals: dict[str, float | None] = field(default_factory=dict)  # seconds a call, its own first
-    samples: tuple[float, ...] = field(default=(), repr=False)  # seconds a call
-    baseline_samples: tuple[float, ...] = field(default=(), repr=False)
+    gflops: Finite | None = None
+    peak_gflops: Annotated[
+        Finite | None, About("The fastest seen here, at this precision and thread count.")
+    ] = None
+    efficiency: Finite | None = None
+    bound: Annotated[str | None, About("memory or arithmetic.")] = None
+    speedup: Annotated[Speedup | None, About("Over FP32.")] = None
+    nhwc_speedup: Annotated[Speedup | None, About("Over NCHW.")] = None
+    rivals: Annotated[dict[str, Finite | None], About("Seconds a call, its own first.")] = field(
+        default_factory=dict
+    )
+    samples: _Seconds = field(default=(), repr=False)
+    baseline_samples: _Seconds = field(default=(), repr=False)
 
     def _details(self) -> list[str]:
         return [f"Known: {finding}" for finding in self.findings]
 
 
-def strict_json(value: Any) -> Any:
-    """Plain JSON types. JSON has no NaN or infinity, so those become null."""
-    if isinstance(value, dict):
-        return {key: strict_json(item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        return [strict_json(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return value.value if isinstance(value, Enum) else value
+ModelRow = AccuracyResult | SpeedResult
+Row = Annotated[ModelRow | OpResult, Checked(discriminator="kind")]
+AnyRow = TypeVar("AnyRow", bound=Result)
+
+
+def device_kind(device: str) -> str:
+    """So that "cuda" covers "cuda:1"."""
+    return device.partition(":")[0]
+
+
+def judged(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    return [row for row in rows if row.verdict != Verdict.SKIPPED]
+
+
+def open_verdicts(rows: Iterable[Result]) -> set[Verdict]:
+    """Those that no known failure waives."""
+    return {row.verdict for row in rows if not row.waiver}
+
+
+def of_kind(kind: type[AnyRow], rows: Iterable[Result]) -> list[AnyRow]:
+    return [row for row in rows if isinstance(row, kind)]
+
+
+def of_models(rows: Iterable[Result]) -> list[ModelRow]:
+    return [row for row in rows if isinstance(row, AccuracyResult | SpeedResult)]

@@ -8,18 +8,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from halfproof.errors import UsageError
-from halfproof.record.document import (
-    FILE_NAME,
-    RED,
-    Document,
-    OtherJsonError,
-    began,
-    hardware,
-    judged,
-    key_of,
-    load,
-    objections,
-)
+from halfproof.record.document import FILE_NAME, Document
+from halfproof.record.files import OtherJsonError, load
+from halfproof.record.origin import Hardware
+from halfproof.record.rows import Key, judged
+from halfproof.record.verdicts import RED
 
 _ONE_NIGHT = timedelta(hours=12)
 
@@ -41,11 +34,11 @@ def find_runs(paths: Sequence[Path]) -> Runs:
     """Each named file gets a column. Of a folder's runs, so do those that no later one repeats."""
     found = {run.path.resolve(): run for path in paths for run in _runs_at(path)}.values()
     machines = defaultdict(list)
-    dated = sorted(found, key=lambda run: run.document["run"]["date"] or "")
+    dated = sorted(found, key=lambda run: run.document.run.date or "")
     for run in dated:
-        never_started = not (run.document["results"] or run.document["machine"]["cpu"])
+        never_started = not (run.document.results or run.document.machine["cpu"])
         if run.named or _same_night(run, dated[-1]) or not never_started:
-            machines[repr(hardware(run.document["machine"]))].append(run)
+            machines[Hardware.of(run.document.machine)].append(run)
 
     columns, histories = {}, {}
     names = _told_apart([_machine_name(runs[0].document) for runs in machines.values()])
@@ -79,9 +72,9 @@ def _runs_at(path: Path) -> Iterator[_Found]:
 
 def _current(runs: Sequence[_Found]) -> list[_Found]:
     """Jobs that split one night's tests judge no row twice, so each keeps its column."""
-    current, later = list[_Found](), set[str]()
+    current, later = list[_Found](), set[Key]()
     for run in reversed(runs):
-        keys = set(map(key_of, judged(run.document["results"])))
+        keys = {row.key for row in judged(run.document.results)}
         unanswered = _same_night(run, runs[-1]) and _still_fails(run.document, later)
         if run.named or not current or (keys and not keys & later) or unanswered:
             current.append(run)
@@ -91,17 +84,17 @@ def _current(runs: Sequence[_Found]) -> list[_Found]:
 
 def _same_night(earlier: _Found, latest: _Found) -> bool:
     """Runs without a date may be."""
-    then, now = began(earlier.document), began(latest.document)
+    then, now = earlier.document.run.began, latest.document.run.began
     return not (then and now) or now - then <= _ONE_NIGHT
 
 
-def _still_fails(document: Document, judged_since: set[str]) -> bool:
-    red = {key_of(r) for r in document["results"] if r["verdict"] in RED and not r["waiver"]}
-    return bool(red - judged_since or objections(document))
+def _still_fails(document: Document, judged_since: set[Key]) -> bool:
+    red = {r.key for r in document.results if r.verdict in RED and not r.waiver}
+    return bool(red - judged_since or document.objections)
 
 
 def _machine_name(document: Document) -> str:
-    machine = document["machine"]
+    machine = document.machine
     return " + ".join([machine["cpu"] or "Unknown machine", *dict.fromkeys(machine["gpus"])])
 
 

@@ -9,6 +9,7 @@ from halfproof.record.words import interval
 
 # A ratio cancels a shared machine's drift. Throughput does not, so it is given more room.
 _THROUGHPUT_BAND = 0.5
+_SPEEDUPS = {"speedup": "the speed-up", "stock_speedup": "the speed-up over stock FP32"}
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,16 @@ def slowdowns(
     both = {name: (old[name], new[name]) for name in old.keys() & new.keys()}
     fallen = {name for name, (then, now) in both.items() if _fell(then, now, band)}
 
-    if "speedup" in fallen:
-        ends = (f"{end['value']:.2f}x ({interval(end, '.2f')})" for end in both["speedup"])
-        yield "speed-up", f"the speed-up fell from {' to '.join(ends)}"
+    for name, words in _SPEEDUPS.items():
+        if name in fallen:
+            ends = (f"{end.value:.2f}x ({interval(end, '.2f')})" for end in both[name])
+            yield "speed-up", f"{words} fell from {' to '.join(ends)}"
     # Efficiency also falls when the peak rises, and GFLOP/s when the whole machine is slower.
     if {"efficiency", "gflops"} <= fallen:
-        ends = (f"{end['value']:.0%}" for end in both["efficiency"])
+        ends = (f"{end.value:.0%}" for end in both["efficiency"])
         yield "efficiency", f"the efficiency fell from {' to '.join(ends)} of the peak"
     elif "throughput" in both:
-        then, now = (end["value"] for end in both["throughput"])
+        then, now = (end.value for end in both["throughput"])
         least = then * (1 - max(band, _THROUGHPUT_BAND))
         if now < least or math.isclose(now, least):
             unit = "calls" if kind == "op" else "examples"
@@ -45,9 +47,9 @@ def slowdowns(
 
 def _fell(then: Figure, now: Figure, band: float) -> bool:
     """By more than the band, and beyond both intervals. Too few rounds for one prove nothing."""
-    if then["lower"] is None or now["upper"] is None:
+    if then.lower is None or now.upper is None:
         return False
-    return bool(now["upper"] < then["lower"] and now["value"] < then["value"] * (1 - band))
+    return now.upper < then.lower and now.value < then.value * (1 - band)
 
 
 def _rate(value: float) -> str:

@@ -41,6 +41,7 @@ class Cause(StrEnum):
         return Verdict.FAIL
 
 
+RED = (Verdict.FAIL, Verdict.INCONCLUSIVE)
 # The failures that keeping some modules in FP32 might fix.
 DIAGNOSABLE = (Cause.ERROR, Cause.NONFINITE, Cause.ACCURACY)
 

@@ -1,87 +1,131 @@
 """How a row and its figures are put in words, in a flag or a table."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Protocol
 
-from halfproof.record.document import RED, Row, key_of
-from halfproof.record.rows import BROUGHT, PACKED
-from halfproof.record.verdicts import Verdict
+from halfproof.record.rows import (
+    BROUGHT,
+    ERROR,
+    PACKED,
+    AccuracyResult,
+    AnyRow,
+    Result,
+    Score,
+    SpeedResult,
+)
+from halfproof.record.verdicts import RED, Verdict
 
-ERROR = "relative_error"
-_METRIC_NAMES = {"f1": "F1 score", ERROR: "Relative error"}
+UNVERIFIED = "not verified"
+_METRIC_NAMES = {"f1": "F1 score", ERROR: "Relative error"} | {
+    name: name.capitalize() for name in ("accuracy", "precision", "recall", "perplexity")
+}
 
 
-def grouped(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
+class Bounded(Protocol):
+    @property
+    def lower(self) -> float | None: ...
+    @property
+    def upper(self) -> float | None: ...
+
+
+def grouped(rows: Iterable[AnyRow], by: Callable[[AnyRow], Hashable]) -> list[list[AnyRow]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[key_of(row, keys)].append(row)
+        groups[by(row)].append(row)
     return list(groups.values())
 
 
-def path_of(row: Row) -> str:
+def configuration_of(row: Result) -> str:
+    """The backend and its mode, or the name of what a user brought."""
     has_mode = (
-        row["kind"] != "op"
-        and row["precision"] not in ("fp32", "tf32")
-        and row["mode"] not in (PACKED, BROUGHT, "")
+        row.kind != "op"
+        and row.precision not in ("fp32", "tf32")
+        and row.mode not in (PACKED, BROUGHT, "")
     )
-    kept = f" + {len(row['plan']['keep_fp32'])} in FP32" if row["plan"] else ""
-    fallback = " (fallback)" if row["fallbacks"] else ""
-    return f"{row['backend']}{' ' + row['mode'] if has_mode else ''}{kept}{fallback}"
+    kept = f" + {len(row.plan['keep_fp32'])} in FP32" if row.plan else ""
+    fallback = " (fallback)" if row.fallbacks else ""
+    return f"{row.backend}{' ' + row.mode if has_mode else ''}{kept}{fallback}"
 
 
-def verdict_of(row: Row) -> str:
-    if row["kind"] == "speed" and row["verdict"] == Verdict.PASS and not row["speedup"]:
+def verdict_of(row: Result) -> str:
+    if isinstance(row, SpeedResult) and row.verdict == Verdict.PASS and not row.speedup:
         return "baseline"
-    why = ", ".join(filter(None, [row["cause"], row["waiver"] and "known"]))
-    return f"{row['verdict']} ({why})" if why else row["verdict"]
+    why = ", ".join(filter(None, [row.cause, row.waiver and "known"]))
+    return f"{row.verdict} ({why})" if why else str(row.verdict)
 
 
-def name_of(row: Row) -> str:
+def name_of(row: Result) -> str:
     """Tells the row from every other in its run."""
-    how = [row["device"]] if row["kind"] == "op" else [path_of(row), row["device"]]
-    if row["threads"] and row["kind"] != "op":
-        how.append(counted(row["threads"], "thread"))
-    return f"{row['case']} at {row['precision']} ({', '.join(how)})"
+    how = [row.device] if row.kind == "op" else [configuration_of(row), row.device]
+    if row.threads and row.kind != "op":
+        how.append(counted(row.threads, "thread"))
+    return f"{row.case} at {row.precision} ({', '.join(how)})"
 
 
-def explained(row: Row) -> str:
-    known = f" Known: {row['waiver']}" if row["waiver"] else ""
-    return f"{name_of(row)}: {verdict_of(row)}: {row['reason']}{known}"
+def title_of(row: Result, subject: str | None = None) -> str:
+    return f"{subject or row.case} at {row.precision.upper()} on {row.device}"
 
 
-def red_first(rows: Iterable[Row]) -> list[Row]:
-    def rank(row: Row) -> tuple[bool, bool, bool]:
-        return row["verdict"] not in RED, bool(row["waiver"]), row["verdict"] != Verdict.FAIL
+def explained(row: Result) -> str:
+    known = f" Known: {row.waiver}" if row.waiver else ""
+    return f"{name_of(row)}: {verdict_of(row)}: {row.reason}{known}"
+
+
+def share_of(row: Result) -> str:
+    """Of the work, in the row's precision. Weights that are only stored in it count as well."""
+    if row.precision == "fp32":
+        return ""
+    if row.is_unverified:
+        return UNVERIFIED
+    computed = formatted(row.low_precision_share, ".0%")
+    if row.stored_share is None or not computed:
+        return computed
+    return f"{row.stored_share:.0%} stored, {computed} computed"
+
+
+def red_first(rows: Iterable[AnyRow]) -> list[AnyRow]:
+    def rank(row: Result) -> tuple[bool, bool, bool]:
+        return row.verdict not in RED, bool(row.waiver), row.verdict != Verdict.FAIL
 
     return sorted(rows, key=rank)
 
 
-def metric_name(name: str) -> str:
-    return _METRIC_NAMES.get(name, name.capitalize())
+def metric_name(row: AccuracyResult, name: str) -> str:
+    """A user's own metric is spelt as they spelt it."""
+    is_evident = row.metrics[name].higher_is_better or name in _METRIC_NAMES
+    return _METRIC_NAMES.get(name, name) + ("" if is_evident else " (lower is better)")
 
 
-def main_score(row: Row) -> tuple[str, dict[str, Any]]:
-    """The one score to show where there is room for one."""
-    name = next(name for name in ("accuracy", "f1", *row["metrics"]) if name in row["metrics"])
-    return name, row["metrics"][name]
+def main_metric(row: AccuracyResult) -> str:
+    """The one to show where there is room for one."""
+    deciding = row.deciding_metrics
+    return next(name for name in ("accuracy", "f1", *deciding) if name in deciding)
 
 
-def error_in(score: dict[str, Any], form: str) -> str:
-    return formatted(score["value"], form) or "inf"  # which JSON stores as null
+def score_form(score: Score, decimals: int) -> str:
+    """A metric may have any scale, and fixed decimals would show a tiny one as zeros."""
+    size = max((abs(side) for side in (score.fp32, score.value) if math.isfinite(side)), default=0)
+    return f".{decimals}f" if size == 0 or 1e-3 <= size < 1e7 else f".{decimals - 1}e"
+
+
+def error_in(score: Score, decimals: int) -> str:
+    return formatted(score.value, f".{decimals}f") or "inf"  # which JSON stores as null
 
 
 def capped(lines: Sequence[str], most: int) -> list[str]:
     return [*lines[:most], *[f"And {len(lines) - most} more."] * (len(lines) > most)]
 
 
-def interval(bounded: dict[str, Any], form: str) -> str:
-    lower, upper = bounded.get("lower"), bounded.get("upper")
-    return "" if lower is None or upper is None else f"{lower:z{form}} to {upper:z{form}}"
+def interval(bounded: Bounded | None, form: str) -> str:
+    ends = [formatted(end, form) for end in (bounded.lower, bounded.upper)] if bounded else []
+    return " to ".join(ends) if all(ends) else ""
 
 
 def formatted(value: float | None, form: str) -> str:
-    return "" if value is None else f"{value:z{form}}"  # z prints -0.00 as 0.00
+    """What is not finite is blank, as it is null in the file. z prints -0.00 as 0.00."""
+    return f"{value:z{form}}" if value is not None and math.isfinite(value) else ""
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,1 +1,1 @@
-"""results.json, and everything that is rendered from it. No torch."""
+"""Everything that is rendered from a run's results. It decides nothing, and needs no torch."""

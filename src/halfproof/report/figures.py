@@ -2,45 +2,74 @@
 
 import csv
 import io
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from halfproof.record.document import KEY, Row
+from halfproof.record.rows import (
+    AccuracyResult,
+    Key,
+    OpResult,
+    Row,
+    Score,
+    SpeedResult,
+    Speedup,
+    Throughput,
+)
 from halfproof.text import printable_lines
 
 Figures = dict[str, str | float]
 
-_PLAIN = ("verdict", "cause", "waiver", "examples", "changed", "low_precision_share")
-_OPERATORS = ("op", "kernel", "gflops", "efficiency")
-_SCORE = ("fp32", "value", "drop", "lower", "upper", "limit")
+# Every sheet has these columns. A kind of row that lacks one leaves it empty.
+_ALWAYS = (
+    *Key._fields,
+    *("verdict", "cause", "waiver", "examples", "changed", "low_precision_share", "stored_share"),
+)
 
 
 def figures(row: Row) -> Figures:
     """Names are paths into the row, such as `f1.drop` and `speedup.lower`."""
-    flat = {name: row.get(name) for name in (*KEY, *_PLAIN, *_OPERATORS)}
-    flat["plan"] = row["plan"] and " ".join(row["plan"]["keep_fp32"])
-    for metric, score in row.get("metrics", {}).items():
-        flat |= {f"{metric}.{name}": score[name] for name in _SCORE}
-    for group in ("throughput", "speedup", "nhwc_speedup"):
-        flat |= {f"{group}.{name}": value for name, value in (row.get(group) or {}).items()}
-    for direction, worst in row.get("errors", {}).items():
-        flat[f"{direction}.ulps"] = worst["ulps"]
-    return {name: value for name, value in flat.items() if value is not None}
+    flat = {name: getattr(row, name, None) for name in _ALWAYS}
+    flat["plan"] = " ".join(row.plan["keep_fp32"]) if row.plan else None
+    if row.audit and row.audit["skipped_layers"]:
+        flat["audit.skipped_layers"] = " ".join(row.audit["skipped_layers"])
+    flat.update(_of_its_kind(row))
+    return {
+        name: str(value) if isinstance(value, str) else value
+        for name, value in flat.items()
+        if value is not None and (not isinstance(value, float) or math.isfinite(value))
+    }
+
+
+def _of_its_kind(row: Row) -> Iterator[tuple[str, str | float | None]]:
+    groups: Mapping[str, Score | Speedup | Throughput | None]
+    match row:
+        case AccuracyResult():
+            groups = row.metrics
+        case SpeedResult():
+            speedups = {"speedup": row.speedup, "stock_speedup": row.stock_speedup}
+            groups = {"throughput": row.throughput, **speedups}
+        case OpResult():
+            yield from (("op", row.op), ("kernel", row.kernel))
+            yield from (("gflops", row.gflops), ("efficiency", row.efficiency))
+            yield from ((f"{name}.ulps", worst.ulps) for name, worst in row.errors.items())
+            groups = {"speedup": row.speedup, "nhwc_speedup": row.nhwc_speedup}
+    for group, parts in groups.items():
+        for name, value in vars(parts).items() if parts else ():
+            if name != "higher_is_better":
+                yield f"{group}.{name}", value
 
 
 def to_csv(runs: Mapping[str, Iterable[Row]]) -> str:
     """One line for each row. With several runs, the first column names each row's."""
-    lines = [
-        ({"run": name} if len(runs) > 1 else {})
-        | figures(row)
-        | {"reason": row["reason"], "reproduce": row["reproduce"]}
+    lines: list[dict[str, object]] = [
+        {**figures(row), "run": name, "reason": row.reason, "reproduce": row.reproduce}
         for name, rows in runs.items()
         for row in rows
     ]
-    last = ["reason", "reproduce"]
-    names = dict.fromkeys(["run"] * (len(runs) > 1) + [*KEY, *_PLAIN])
-    names |= dict.fromkeys(name for line in lines for name in line if name not in last)
-    columns = [*names, *last]
+    first, last = ["run"] * (len(runs) > 1), ["reason", "reproduce"]
+    others = (name for line in lines for name in line if name not in ("run", *last))
+    columns = [*first, *dict.fromkeys([*_ALWAYS, *others]), *last]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_inert, columns))

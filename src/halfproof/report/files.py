@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from halfproof.record.document import staged
+from halfproof.record.files import staged
 from halfproof.record.runs import Runs
 from halfproof.report.figures import to_csv
 from halfproof.report.page import page
@@ -24,7 +24,7 @@ def write_report(folder: Path, runs: Runs) -> None:
 
 
 def renderings(folder: Path, runs: Runs) -> dict[Path, str]:
-    rows = {name: document["results"] for name, document in runs.columns.items()}
+    rows = {name: document.results for name, document in runs.columns.items()}
     texts = markdown(runs.columns), to_csv(rows), page(runs)
     return {folder / name: text for name, text in zip(RENDERINGS, texts, strict=True)}
 

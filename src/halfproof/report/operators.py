@@ -4,121 +4,132 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from halfproof.record.document import RED, Row
-from halfproof.record.verdicts import Verdict
-from halfproof.record.words import explained, formatted, grouped, name_of, red_first, verdict_of
+from halfproof.record.rows import ModelRow, OpResult, Result, Speedup, of_kind, of_models
+from halfproof.record.verdicts import RED, Verdict
+from halfproof.record.words import (
+    explained,
+    formatted,
+    grouped,
+    name_of,
+    red_first,
+    title_of,
+    verdict_of,
+)
 from halfproof.report.tables import Table, without_empty_columns
 
 KIND_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
 
 
-def split(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
-    """The models' rows, and the operators'."""
-    return [r for r in rows if r["kind"] != "op"], [r for r in rows if r["kind"] == "op"]
+def split(rows: Sequence[Result]) -> tuple[list[ModelRow], list[OpResult]]:
+    return of_models(rows), of_kind(OpResult, rows)
 
 
-def overview(rows: Sequence[Row]) -> Table:
+def overview(rows: Sequence[OpResult]) -> Table:
     """One line for each kind of operator, precision and device."""
     lines = []
-    for group in _groups(rows):
+    for group in groups(rows):
         first, verdicts = group[0], Counter(map(verdict_of, red_first(group)))
-        speedups = [row["speedup"]["value"] for row in group if row["speedup"]]
+        speedups = [row.speedup.value for row in group if row.speedup]
         lines.append(
             [
-                KIND_NAMES[first["op"]],
-                first["precision"].upper(),
-                first["device"],
+                KIND_NAMES[first.op],
+                first.precision.upper(),
+                first.device,
                 ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items()),
-                str(len({row["case"] for row in group if row["findings"]}) or ""),
+                str(len({row.case for row in group if row.findings}) or ""),
                 _spread(speedups, ".2f"),
-                _spread([row["efficiency"] for row in group if row["efficiency"]], ".0%"),
+                _spread([row.efficiency for row in group if row.efficiency], ".0%"),
             ]
         )
     headers = ["", "Precision", "Device", "Verdicts", "Known faults", "Over FP32", "Of peak"]
     return Table("Operators (speed is judged only where a limit is set)", headers, lines)
 
 
-def remarks(rows: Sequence[Row]) -> list[str]:
+def remarks(rows: Sequence[OpResult]) -> list[str]:
     """Why each row that failed or stayed open did so."""
-    return [explained(row) for row in red_first(rows) if row["verdict"] in RED]
+    return [explained(row) for row in red_first(rows) if row.verdict in RED]
 
 
-def details(rows: Sequence[Row]) -> Iterator[Table]:
-    for group in _groups(rows):
+def details(rows: Sequence[OpResult]) -> Iterator[Table]:
+    for group in groups(rows):
         first = group[0]
-        title = f"{KIND_NAMES[first['op']]} at {first['precision'].upper()} on {first['device']}"
-        if first["op"] == "activation":
-            if alone := [row for row in group if not row["rivals"]]:
+        title = title_of(first, KIND_NAMES[first.op])
+        if first.op == "activation":
+            if alone := [row for row in group if not row.rivals]:
                 yield _activations(title, red_first(alone))
-            if raced := [row for row in group if row["rivals"]]:
+            if raced := [row for row in group if row.rivals]:
                 yield _rivals(f"{title}, beside their rivals (ms)", raced)
         else:
-            yield _products(title, red_first(group))
+            yield _matmuls(title, red_first(group))
 
 
-def notes(rows: Sequence[Row]) -> list[str]:
+def notes(rows: Sequence[OpResult]) -> list[str]:
     """Why cases were skipped, the known faults, and the warnings."""
-    lines = [explained(r) for r in rows if r["verdict"] == Verdict.SKIPPED and not r["errors"]]
-    alone = [row for row in rows if not row["rivals"]]  # a sweep would repeat them for each size
-    lines += [f"{name_of(row)}: known: {text}." for row in alone for text in row["findings"]]
-    lines += [f"{row['case']}: {warning}" for row in rows for warning in row["warnings"]]
+    lines = [explained(r) for r in rows if r.verdict == Verdict.SKIPPED and not r.errors]
+    alone = [row for row in rows if not row.rivals]  # a sweep would repeat them for each size
+    lines += [f"{name_of(row)}: known: {text}." for row in alone for text in row.findings]
+    lines += [f"{row.case}: {warning}" for row in rows for warning in row.warnings]
     return list(dict.fromkeys(lines))
 
 
-def _activations(title: str, rows: Sequence[Row]) -> Table:
+def _activations(title: str, rows: Sequence[OpResult]) -> Table:
     lines = []
     for row in rows:
-        speedup = formatted((row["speedup"] or {}).get("value"), ".2f")
-        if row["mode"] == "speed" or not row["errors"]:
-            lines.append([row["case"], row["mode"], "", "", "", speedup, verdict_of(row)])
+        speedup = _ratio(row.speedup)
+        if row.mode == "speed" or not row.errors:
+            lines.append([row.case, row.mode, "", "", "", speedup, verdict_of(row)])
             continue
-        for direction, worst in row["errors"].items():
-            error = [formatted(worst["ulps"], ",.2f"), worst["where"]]
-            special = row["special_values"].get(direction, "")
-            lines.append([row["case"], direction, *error, special, "", verdict_of(row)])
+        for direction, worst in row.errors.items():
+            error = [formatted(worst.ulps, ",.2f"), worst.where]
+            special = row.special_values.get(direction, "")
+            lines.append([row.case, direction, *error, special, "", verdict_of(row)])
     headers = ["", "", "Worst ulps", "At", "Special values", "Over FP32", "Verdict"]
     return without_empty_columns(Table(title, headers, lines))
 
 
-def _rivals(title: str, rows: Sequence[Row]) -> Table:
-    names = list(dict.fromkeys(name for row in rows for name in row["rivals"]))
+def _rivals(title: str, rows: Sequence[OpResult]) -> Table:
+    names = list(dict.fromkeys(name for row in rows for name in row.rivals))
 
-    def times(row: Row) -> list[str]:
-        seconds = (row["rivals"].get(name) for name in names)
+    def times(row: OpResult) -> list[str]:
+        seconds = (row.rivals.get(name) for name in names)
         return [formatted(each and each * 1e3, ",.3f") for each in seconds]
 
-    lines = [[row["case"], *times(row), verdict_of(row)] for row in rows]
+    lines = [[row.case, *times(row), verdict_of(row)] for row in rows]
     return Table(title, ["", *names, "Verdict"], lines)
 
 
-def _products(title: str, rows: Sequence[Row]) -> Table:
+def _matmuls(title: str, rows: Sequence[OpResult]) -> Table:
     lines = [
         [
-            row["case"],
-            formatted(next((worst["ulps"] for worst in row["errors"].values()), None), ",.2f"),
-            formatted(median(row["samples"]) * 1e3 if row["samples"] else None, ",.3f"),
-            formatted(row["gflops"], ",.1f"),
-            formatted(row["efficiency"], ".0%"),
-            row["bound"] or "",
-            *(
-                formatted((row[key] or {}).get("value"), ".2f")
-                for key in ("speedup", "nhwc_speedup")
-            ),
-            str((row["shape"] or {}).get("algorithm") or ""),
-            row["kernel"] or "",
+            row.case,
+            formatted(next((worst.ulps for worst in row.errors.values()), None), ",.2f"),
+            formatted(median(row.samples) * 1e3 if row.samples else None, ",.3f"),
+            formatted(row.gflops, ",.1f"),
+            formatted(row.efficiency, ".0%"),
+            row.bound or "",
+            _ratio(row.speedup),
+            _ratio(row.nhwc_speedup),
+            str((row.shape or {}).get("algorithm") or ""),
+            row.kernel or "",
             verdict_of(row),
         ]
         for row in rows
     ]
-    if peaks := sorted({round(row["peak_gflops"]) for row in rows if row["peak_gflops"]}):
+    if peaks := sorted({round(row.peak_gflops) for row in rows if row.peak_gflops}):
         ends = " to ".join(f"{peak:,}" for peak in sorted({peaks[0], peaks[-1]}))
         title += f" (measured peak: {ends} GFLOP/s)"
     headers = ["", "Ulps", "ms", "GFLOP/s", "Of peak", "Bound", "Over FP32", "NHWC/NCHW"]
     return without_empty_columns(Table(title, [*headers, "Asked for", "Ran", "Verdict"], lines))
 
 
-def _groups(rows: Sequence[Row]) -> list[list[Row]]:
-    return grouped(sorted(rows, key=lambda row: row["op"]), "op", "precision", "device")
+def groups(rows: Sequence[OpResult]) -> list[list[OpResult]]:
+    return grouped(
+        sorted(rows, key=lambda row: row.op), lambda row: (row.op, row.precision, row.device)
+    )
+
+
+def _ratio(speedup: Speedup | None) -> str:
+    return f"{speedup.value:.2f}" if speedup else ""
 
 
 def _spread(values: Sequence[float], form: str) -> str:

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from halfproof.record import compare, words
-from halfproof.record.document import RED, Document, Row
+from halfproof.record import compare, shipping, words
+from halfproof.record.document import Document
 from halfproof.record.headline import status
+from halfproof.record.rows import ModelRow
 from halfproof.record.runs import Runs
+from halfproof.record.verdicts import RED
 from halfproof.report import operators, summary, tables
 from halfproof.text import printable_lines
 
@@ -30,6 +32,7 @@ def page(runs: Runs) -> str:
         intervals=_intervals,
         compare=compare,
         operators=operators,
+        shipping=shipping,
         status=status,
         summary=summary,
         tables=tables,
@@ -40,7 +43,7 @@ def page(runs: Runs) -> str:
 
 
 # Matplotlib is slow to import, and the page that a run starts with has no plot.
-def _intervals(rows: Sequence[Row]) -> list["Plot"]:
+def _intervals(rows: Sequence[ModelRow]) -> list["Plot"]:
     if not rows:
         return []
     from halfproof.report.plots import intervals

@@ -13,18 +13,27 @@ from matplotlib import style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from halfproof.record.document import Document, Row
+from halfproof.record.document import Document
+from halfproof.record.rows import (
+    AccuracyResult,
+    OpResult,
+    Result,
+    SpeedResult,
+    Speedup,
+    judged,
+    of_kind,
+)
 from halfproof.record.verdicts import Verdict
 from halfproof.record.words import (
+    configuration_of,
     counted,
-    grouped,
-    main_score,
+    main_metric,
     metric_name,
     name_of,
-    path_of,
     red_first,
+    title_of,
 )
-from halfproof.report.operators import KIND_NAMES
+from halfproof.report import operators
 from halfproof.text import printable
 
 _MOST_INTERVALS, _MOST_RUNS, _LONGEST_LABEL = 48, 90, 72
@@ -55,9 +64,9 @@ class _Mark:
     limit: float | None
 
 
-def intervals(rows: Sequence[Row]) -> Iterator[Plot]:
-    ordered = red_first(row for row in rows if row["verdict"] != Verdict.SKIPPED)
-    if drops := [mark for row in ordered if row["kind"] == "accuracy" for mark in _drop(row)]:
+def intervals(rows: Sequence[Result]) -> Iterator[Plot]:
+    ordered = red_first(judged(rows))
+    if drops := [mark for row in of_kind(AccuracyResult, ordered) for mark in _drop(row)]:
         with _axes(_height(drops)) as axes:
             axes.set_xscale("symlog", linthresh=1.5, linscale=2)
             _draw_marks(axes, drops, neutral=0)
@@ -65,7 +74,11 @@ def intervals(rows: Sequence[Row]) -> Iterator[Plot]:
             axes.xaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
             axes.set_xlabel("Share of the allowed drop (the bar is the limit)")
             yield Plot(_with_count("How much worse, against the limit", drops), _svg(axes))
-    if speeds := [_speedup(row) for row in ordered if row["kind"] == "speed" and row["speedup"]]:
+    if speeds := [
+        _Mark(name_of(row) + rival, row.verdict, each.value, (each.lower, each.upper), each.limit)
+        for row in of_kind(SpeedResult, ordered)
+        for rival, each in _speedups(row)
+    ]:
         with _axes(_height(speeds)) as axes:
             _draw_marks(axes, speeds, neutral=1)
             axes.xaxis.set_major_formatter("{x:g}x")
@@ -78,10 +91,10 @@ def trends(history: Sequence[Document]) -> Iterator[Plot]:
     history = history[-_MOST_RUNS:]
     plots = defaultdict[str, dict[str, dict[int, float]]](dict)
     for position, document in enumerate(history):
-        for title, line, value in _points(document["results"]):
+        for title, line, value in _points(document.results):
             # A line passes over the runs that lack it, which may be another job's.
-            plots[title].setdefault(line, {})[position] = math.nan if value is None else value
-    dates = [(run["run"]["date"] or "")[:10] or str(n) for n, run in enumerate(history, 1)]
+            plots[title].setdefault(line, {})[position] = value
+    dates = [(run.run.date or "")[:10] or str(n) for n, run in enumerate(history, 1)]
     for title, lines in sorted(plots.items()):
         with _axes(2.2 + 0.16 * len(lines)) as axes:
             drawn = [
@@ -97,42 +110,42 @@ def trends(history: Sequence[Document]) -> Iterator[Plot]:
             yield Plot(title, _svg(axes))
 
 
-def _points(rows: Sequence[Row]) -> Iterator[tuple[str, str, float | None]]:
+def _points(rows: Sequence[Result]) -> Iterator[tuple[str, str, float]]:
     """(plot, line, value)"""
-    rows = [row for row in rows if row["verdict"] != Verdict.SKIPPED]
-    for row in rows:
-        title = f"{row['case']} at {row['precision'].upper()} on {row['device']}"
-        if row["kind"] == "accuracy" and row["metrics"]:
-            name, score = main_score(row)
-            yield f"{title}: {metric_name(name)}", path_of(row), score["value"]
-        elif row["kind"] == "speed" and row["speedup"]:
-            threads = f", {counted(row['threads'], 'thread')}" if row["threads"] else ""
-            yield f"{title}: speed-up", path_of(row) + threads, row["speedup"]["value"]
-    rated = (row for row in rows if row["kind"] == "op" and row["efficiency"])
-    for group in grouped(rated, "op", "precision", "device"):
-        first = group[0]
-        line = f"{KIND_NAMES[first['op']]} at {first['precision'].upper()} on {first['device']}"
-        yield "Operators: median share of the peak", line, median(r["efficiency"] for r in group)
+    rows = judged(rows)
+    for scored in of_kind(AccuracyResult, rows):
+        if scored.metrics:
+            name = main_metric(scored)
+            title = f"{title_of(scored)}: {metric_name(scored, name)}"
+            yield title, configuration_of(scored), scored.metrics[name].value
+    for row in of_kind(SpeedResult, rows):
+        threads = f", {counted(row.threads, 'thread')}" if row.threads else ""
+        for rival, speedup in _speedups(row):
+            line = configuration_of(row) + threads + rival
+            yield f"{title_of(row)}: speed-up", line, speedup.value
+    for group in operators.groups(of_kind(OpResult, rows)):
+        if shares := [op.efficiency for op in group if op.efficiency]:
+            line = title_of(group[0], operators.KIND_NAMES[group[0].op])
+            yield "Operators: median share of the peak", line, median(shares)
 
 
-def _drop(row: Row) -> Iterator[_Mark]:
+def _drop(row: AccuracyResult) -> Iterator[_Mark]:
     """The gated score that comes nearest its limit, as a share of that limit."""
     marks = []
-    for name, score in row["metrics"].items():
-        if score["limit"] and score["fp32"] is not None and score["value"] is not None:
-            scale = (1 if score["higher_is_better"] else -1) / score["limit"]
-            bounds = [score[end] and score[end] * scale for end in ("lower", "upper")]
-            label = f"{name_of(row)}: {metric_name(name)}"
-            drop = score["fp32"] - score["value"]
-            marks.append(_Mark(label, row["verdict"], drop * scale, bounds, 1))
+    for name, score in row.metrics.items():
+        if score.limit and math.isfinite(drop := score.fp32 - score.value):
+            scale = (1 if score.higher_is_better else -1) / score.limit
+            bounds = [end and end * scale for end in (score.lower, score.upper)]
+            label = f"{name_of(row)}: {metric_name(row, name)}"
+            marks.append(_Mark(label, row.verdict, drop * scale, bounds, 1))
     if marks:
         yield max(marks, key=lambda mark: max(mark.value, *(end or 0 for end in mark.bounds)))
 
 
-def _speedup(row: Row) -> _Mark:
-    speedup = row["speedup"]
-    bounds = speedup["lower"], speedup["upper"]
-    return _Mark(name_of(row), row["verdict"], speedup["value"], bounds, speedup["limit"])
+def _speedups(row: SpeedResult) -> list[tuple[str, Speedup]]:
+    """Each, with the words that tell it from the other."""
+    both = ("", row.speedup), (", over stock", row.stock_speedup)
+    return [(rival, speedup) for rival, speedup in both if speedup]
 
 
 def _draw_marks(axes: Axes, marks: Sequence[_Mark], neutral: float) -> None:

@@ -20,7 +20,7 @@ _MOST_LINES, _MOST_DETAIL = 60, 30_000
 
 def terminal(document: Document, *, each_operator: bool = False) -> str:
     """The summary comes last, where it stays on the screen."""
-    rows, ops = operators.split(document["results"])
+    rows, ops = operators.split(document.results)
     blocks = [terminal_lines(summary.setting(document))]
     blocks += map(terminal_table, tables.details(rows))
     remarks = operators.remarks(ops)
@@ -28,14 +28,14 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
         blocks += map(terminal_table, operators.details(ops))
         blocks.append(terminal_lines(operators.notes(ops)))
     else:
-        blocks += map(terminal_table, operators.details([op for op in ops if op["rivals"]]))
+        blocks += map(terminal_table, operators.details([op for op in ops if op.rivals]))
         remarks = capped(remarks, _MOST_REMARKS)
     if ops:
         blocks += [terminal_table(operators.overview(ops)), terminal_lines(remarks)]
     if rows:
         blocks.append(terminal_table(summary.overview(rows)))
     blocks.append(terminal_lines(_against_baseline(document)))
-    outcome = [summary.counts(document), *document["notes"], *document["problems"]]
+    outcome = [summary.counts(document), *document.notes, *document.problems]
     return "\n\n".join(filter(None, [*blocks, terminal_lines([*outcome, status(document)[1]])]))
 
 
@@ -44,7 +44,7 @@ def terminal_merged(runs: Mapping[str, Document]) -> str:
     blocks = [terminal_table(models)] if models.rows else []
     for name, document in runs.items():
         blocks.append(printable(f"{name}: {status(document)[1]}"))
-        if ops := operators.split(document["results"])[1]:
+        if ops := operators.split(document.results)[1]:
             blocks.append(terminal_table(operators.overview(ops)))
     return "\n\n".join(blocks)
 
@@ -61,7 +61,7 @@ def markdown(runs: Mapping[str, Document]) -> str:
     """Short enough for a pull request: the rest is in report.html."""
     if len(runs) == 1:
         (document,) = runs.values()
-        rows, _ = operators.split(document["results"])
+        rows, _ = operators.split(document.results)
         blocks = [
             f"## halfproof: {_escaped(status(document)[1])}",
             *_outcome(document, summary.overview(rows) if rows else None),
@@ -77,8 +77,8 @@ def markdown(runs: Mapping[str, Document]) -> str:
 
 
 def _outcome(document: Document, overview: Table | None = None) -> list[str]:
-    rows, ops = operators.split(document["results"])
-    alerts = (capped(document[key], _MOST_REMARKS) for key in ("problems", "notes"))
+    rows, ops = operators.split(document.results)
+    alerts = (capped(lines, _MOST_REMARKS) for lines in (document.problems, document.notes))
     return [
         _bullets([summary.counts(document), *(line for lines in alerts for line in lines)]),
         _section(overview) if overview else "",
@@ -90,7 +90,7 @@ def _outcome(document: Document, overview: Table | None = None) -> list[str]:
 
 
 def _against_baseline(document: Document) -> list[str]:
-    comparison = document["comparison"]
+    comparison = document.comparison
     return compare.in_words(comparison, most=_MOST_REMARKS) if comparison else []
 
 

@@ -3,11 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from halfproof.record.document import RED, Row
-from halfproof.record.words import (
+from halfproof.record.parts import AuditRecord, DiagnosisRecord
+from halfproof.record.rows import (
     ERROR,
+    AccuracyResult,
+    Result,
+    SpeedResult,
+    Speedup,
+    Throughput,
+    of_kind,
+)
+from halfproof.record.verdicts import RED
+from halfproof.record.words import (
+    configuration_of,
     counted,
     error_in,
     explained,
@@ -16,8 +25,9 @@ from halfproof.record.words import (
     interval,
     metric_name,
     name_of,
-    path_of,
     red_first,
+    score_form,
+    title_of,
     verdict_of,
 )
 
@@ -34,67 +44,71 @@ class Table:
     def numeric(self) -> list[bool]:
         """Which columns to align on the right."""
         return [
-            column > 0 and all(re.fullmatch(r"[-\d.,%]*", row[column]) for row in self.rows)
+            column > 0
+            and all(re.fullmatch(r"[-\d.,%]*(e[-+]\d+)?", row[column]) for row in self.rows)
             for column in range(len(self.headers))
         ]
 
 
-def details(rows: Sequence[Row]) -> Iterator[Table]:
-    for group in grouped(rows, "case", "precision", "device"):
-        first = group[0]
-        title = f"{first['case']} at {first['precision'].upper()} on {first['device']}"
-        timed = [row for row in group if row["kind"] == "speed" and row["throughput"]]
-        scored = [row for row in group if row["kind"] == "accuracy" and row["metrics"]]
+def details(rows: Sequence[Result]) -> Iterator[Table]:
+    for group in grouped(rows, lambda row: (row.case, row.precision, row.device)):
+        title = title_of(group[0])
+        timed = [(row, row.throughput) for row in of_kind(SpeedResult, group) if row.throughput]
+        scored = [row for row in of_kind(AccuracyResult, group) if row.metrics]
         if timed:
             yield _speed(title, timed)
         if scored:
             yield _accuracy(title, scored)
-        if any(entry["shown"] for row in scored for entry in row["classes"].values()):
-            shown = [
-                (row, name)
-                for row in scored
-                for name in row["classes"]
-                if row["classes"][name]["shown"]
-            ]
+        if shown := [(r, name) for r in scored for name, each in r.classes.items() if each.shown]:
             yield _classes(f"{title}: by type", shown)
 
 
-def remarks(rows: Sequence[Row]) -> list[str]:
+def remarks(rows: Sequence[Result]) -> list[str]:
     """Why each row that failed or stayed open did so, and every warning."""
     lines = []
     for row in red_first(rows):
-        if row["verdict"] in RED:
+        if row.verdict in RED:
             lines.append(explained(row))
-        if row.get("diagnosis"):
-            lines.append(f"{name_of(row)}: {row['diagnosis']['summary']}")
-        lines += [f"{name_of(row)}: {warning}" for warning in row["warnings"]]
+        if isinstance(row, AccuracyResult) and row.diagnosis:
+            lines.append(f"{name_of(row)}: {row.diagnosis['summary']}")
+        lines += [f"{name_of(row)}: {warning}" for warning in row.warnings]
     return lines
 
 
-def evidence(row: Row) -> Iterator[Table]:
+def evidence(row: Result) -> Iterator[Table]:
     """All that stands behind one row's verdict."""
-    if row["kind"] == "accuracy":
-        if row["diagnosis"]:
-            yield from _diagnosis(row["diagnosis"])
-        if examples := row["changed_examples"]:
-            lines = [[str(e["index"]), e["text"] or "", e["change"]] for e in examples]
-            title = f"The worst of the {row['changed']:,} examples that changed"
+    if isinstance(row, AccuracyResult):
+        if row.diagnosis:
+            yield from _diagnosis(row.diagnosis)
+        if examples := row.changed_examples:
+            lines = [[str(each.index), each.text or "", each.change] for each in examples]
+            title = f"The worst of the {row.changed:,} examples that changed"
             yield without_empty_columns(Table(title, ["Example", "Text", "Change"], lines))
-    if audit := row["audit"]:
-        work = audit["multiply_adds"] | {
-            f"at most, in {k}": n for k, n in audit["uncounted"].items()
-        }
-        total = sum(work.values()) or 1
-        lines = [[name, f"{n:,}", f"{n / total:.1%}"] for name, n in work.items()]
-        yield Table("Audit: the precision that really ran", ["", "Multiply-adds", "Share"], lines)
-    if row["kind"] == "accuracy" and (classes := row["classes"]):
-        names = sorted(classes, key=lambda name: -(classes[name]["metrics"]["f1"]["drop"] or 0))
+    if row.audit:
+        yield from _audit(row, row.audit)
+    if isinstance(row, AccuracyResult) and (classes := row.classes):
+        names = sorted(classes, key=lambda name: -(_f1_drop(row, name) or 0))
         title = "Scores by class, the largest drop first"
         title += f" ({_MOST_CLASSES} of {len(names):,})" * (len(names) > _MOST_CLASSES)
         yield _classes(title, [(row, name) for name in names[:_MOST_CLASSES]])
 
 
-def _diagnosis(diagnosis: dict[str, Any]) -> Iterator[Table]:
+def _audit(row: Result, audit: AuditRecord) -> Iterator[Table]:
+    work = {f"computed in {name}": count for name, count in audit["multiply_adds"].items()}
+    work |= {f"at most, in {place}": count for place, count in audit["uncounted"].items()}
+    total = sum(work.values()) or 1
+    lines = [[name, f"{count:,}", f"{count / total:.1%}"] for name, count in work.items()]
+    if row.stored_share is not None:
+        lines.insert(0, [f"with weights stored in {row.precision}", "", f"{row.stored_share:.1%}"])
+    if lines:
+        found = "the precision is not verified" if row.is_unverified else "what really ran"
+        yield Table(f"Audit: {found}", ["", "Multiply-adds", "Share"], lines)
+    if layers := audit["skipped_layers"]:
+        title = f"{counted(len(layers), 'layer')} not in {row.precision.upper()}"
+        yield Table(title, ["Layer"], [[layer] for layer in layers])
+
+
+def _diagnosis(diagnosis: DiagnosisRecord) -> Iterator[Table]:
     if culprits := diagnosis["culprits"]:
         lines = [[each["module"], each["kind"], each["evidence"]] for each in culprits]
         yield Table("Diagnosis: keep these in FP32", ["Module", "Fault", "Evidence"], lines)
@@ -103,77 +117,86 @@ def _diagnosis(diagnosis: dict[str, Any]) -> Iterator[Table]:
         diagnosis["modules"], key=lambda m: (m["error"] is not None, -(m["error"] or 0))
     )
     if lines := [
-        [
-            each["name"],
-            *(formatted(each[key], ".3g") or "inf" for key in ("error", "peak", "headroom")),
-        ]
-        for each in ranked[:_MOST_MODULES]
+        [m["name"], *(formatted(x, ".3g") or "inf" for x in (m["error"], m["peak"], m["headroom"]))]
+        for m in ranked[:_MOST_MODULES]
     ]:
         headers = ["Module", "Own error", "Peak", "FP16 headroom (x)"]
         yield Table("The modules with the largest error", headers, lines)
 
 
-def _speed(title: str, rows: Sequence[Row]) -> Table:
-    low = rows[0]["precision"].upper()
-    is_low = low != "FP32"
-    columns = ("native_fp32", "fp32", "value") if is_low else ("native_fp32", "fp32")
-    lines = []
-    for row in rows:
-        speedup = row["speedup"] or {}
-        lines.append(
-            [
-                f"FPS ({counted(row['threads'], 'thread')})" if row["threads"] else "FPS",
-                path_of(row),
-                *(formatted(row["throughput"][column], ".2f") for column in columns),
-                formatted(speedup.get("value"), ".2f"),
-                interval(speedup, ".2f"),
-                formatted(speedup.get("limit"), "g"),
-                verdict_of(row),
-            ]
-        )
-    rates = ["Native FP32", "FP32", *([low, f"{low}/FP32"] if is_low else ["FP32/Native"])]
-    return Table(f"{title}: speed", ["", "Path", *rates, "Interval", "Limit", "Verdict"], lines)
+def _speed(title: str, timed: Sequence[tuple[SpeedResult, Throughput]]) -> Table:
+    low = timed[0][0].precision.upper()
+    is_low, races_stock = low != "FP32", any(row.stock_speedup for row, _ in timed)
 
+    def ratio(speedup: Speedup | None) -> list[str]:
+        return [formatted(speedup.value if speedup else None, ".2f"), interval(speedup, ".2f")]
 
-def _accuracy(title: str, rows: Sequence[Row]) -> Table:
     lines = [
         [
-            metric_name(name),
-            path_of(row),
+            f"FPS ({counted(row.threads, 'thread')})" if row.threads else "FPS",
+            configuration_of(row),
             *(
-                ["", error_in(score, ".5f"), ""]
-                if name == ERROR
-                else [formatted(score[key], ".5f") for key in ("fp32", "value", "drop")]
+                formatted(x, ".2f")
+                for x in [rates.native_fp32, rates.fp32, *[rates.value] * is_low]
             ),
-            interval(score, ".5f"),
-            formatted(score["limit"], ".3g"),
+            *ratio(row.speedup),
+            *ratio(row.stock_speedup) * races_stock,
+            formatted(row.speedup.limit if row.speedup else None, "g"),
+            verdict_of(row),
+        ]
+        for row, rates in timed
+    ]
+    over_fp32 = f"{low}/FP32" if is_low else f"FP32/{'Baseline' if races_stock else 'Native'}"
+    headers = ["", "Configuration", "Native FP32", "FP32", *[low] * is_low, over_fp32, "Interval"]
+    headers += [f"{low}/Native", "Interval"] * races_stock
+    return Table(f"{title}: speed", [*headers, "Limit", "Verdict"], lines)
+
+
+def _accuracy(title: str, rows: Sequence[AccuracyResult]) -> Table:
+    def figures(row: AccuracyResult, name: str) -> list[str]:
+        score = row.metrics[name]
+        form = score_form(score, 5)
+        sides = [formatted(side, form) for side in (score.fp32, score.value, score.drop)]
+        if row.is_distance(name):
+            sides = ["", error_in(score, 5), ""]
+        return [*sides, interval(score, form), formatted(score.limit, ".3g")]
+
+    lines = [
+        [
+            metric_name(row, name),
+            configuration_of(row),
+            *figures(row, name),
             verdict_of(row) if position == 0 else "",
         ]
         for row in rows
-        for position, (name, score) in enumerate(row["metrics"].items())
+        for position, name in enumerate(row.metrics)
     ]
-    headers = ["", "Path", "FP32", _candidate(rows[0]), "diff", "Interval", "Limit", "Verdict"]
-    table = Table(f"{title}: accuracy on {rows[0]['examples']:,} examples", headers, lines)
-    return without_empty_columns(table) if ERROR in rows[0]["metrics"] else table
+    headers = ["", "Configuration", "FP32", _side(rows[0]), "diff", "Interval", "Limit", "Verdict"]
+    table = Table(f"{title}: accuracy on {rows[0].examples:,} examples", headers, lines)
+    return without_empty_columns(table) if rows[0].is_distance(ERROR) else table
 
 
-def _classes(title: str, classes: Sequence[tuple[Row, str]]) -> Table:
-    def line(row: Row, name: str) -> list[str]:
-        entry = row["classes"][name]
-        scores = [entry["metrics"][metric] for metric in ("precision", "recall", "f1")]
-        triples = (
-            " / ".join(formatted(s[side], ".4f") for s in scores) for side in ("fp32", "value")
-        )
+def _classes(title: str, classes: Sequence[tuple[AccuracyResult, str]]) -> Table:
+    def line(row: AccuracyResult, name: str) -> list[str]:
+        entry = row.classes[name]
+        scores = [entry.metrics.get(metric) for metric in ("precision", "recall", "f1")]
         return [
             name,
-            path_of(row),
-            f"{entry['gold']:,}",
-            *triples,
-            formatted(scores[2]["drop"], ".4f"),
+            configuration_of(row),
+            f"{entry.gold:,}",
+            " / ".join(formatted(score.fp32, ".4f") if score else "" for score in scores),
+            " / ".join(formatted(score.value, ".4f") if score else "" for score in scores),
+            formatted(_f1_drop(row, name), ".4f"),
         ]
 
-    sides = [f"{side} P / R / F1" for side in ("FP32", _candidate(classes[0][0]))]
-    return Table(title, ["", "Path", "Gold", *sides, "F1 diff"], [line(*each) for each in classes])
+    sides = [f"{side} P / R / F1" for side in ("FP32", _side(classes[0][0]))]
+    headers = ["", "Configuration", "Gold", *sides, "F1 diff"]
+    return Table(title, headers, [line(*each) for each in classes])
+
+
+def _f1_drop(row: AccuracyResult, of_class: str) -> float | None:
+    score = row.classes[of_class].metrics.get("f1")
+    return score.drop if score else None
 
 
 def without_empty_columns(table: Table) -> Table:
@@ -182,5 +205,6 @@ def without_empty_columns(table: Table) -> Table:
     return Table(table.title, [table.headers[i] for i in kept], lines)
 
 
-def _candidate(row: Row) -> str:
-    return "This path" if row["precision"] == "fp32" else row["precision"].upper()
+def _side(row: Result) -> str:
+    """The column beside the reference's."""
+    return "Candidate" if row.precision == "fp32" else row.precision.upper()

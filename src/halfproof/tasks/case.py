@@ -63,7 +63,7 @@ class Case:
     def text_of(self, example: int) -> str | None:
         if self.example_text is None:
             return None
-        text = self.example_text(example)
+        text = str(self.example_text(example))
         return text if len(text) <= 160 else text[:157] + "..."
 
     def batches(self) -> Iterator[Batch]:

@@ -31,7 +31,7 @@ def judge_metric(
 ) -> tuple[Score, Outcome]:
     is_relative = metric.relative or isinstance(limit, Relative)
     allowed = as_share(limit) * (abs(fp32) if is_relative else 1)
-    score = Score(fp32, low, fp32 - low, limit=allowed, higher_is_better=metric.higher_is_better)
+    score = Score(fp32, low, fp32 - low, limit=allowed, higher_is_better=metric.sign > 0)
     form = ".6g" if metric.relative else ".4f"
     verb, change = ("fell", "drop") if metric.higher_is_better else ("rose", "rise")
     verb = verb if metric.sign * (fp32 - low) > 0 else "went"

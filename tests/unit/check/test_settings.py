@@ -7,6 +7,7 @@ from gates import ACCURACY, HEALTHY, causes, results
 from halfproof.check.settings import find_settings
 from halfproof.cli import main
 from halfproof.errors import UsageError
+from halfproof.record.schema import ROWS
 
 LIMIT, KNOWN = "[[tool.halfproof.limits]]\n", "[[tool.halfproof.known-failures]]\n"
 STAYS_FP32 = ACCURACY.format("specimen('autocast_disabled')")
@@ -108,13 +109,13 @@ def test_rules_that_match_nothing_are_reported(gate, pytester):
         ("min-speedup = 2", [gemm()], True),
         ('case = "ner"\nmin-speedup = 2', [gemm(precision="fp32")], True),
         ('case = "ner"\nmax-drop = 0.1', [timed(), scored(case="other")], True),
-        ("max-drop = 0.1", [scored(metrics={"relative_error": {}})], True),
+        ("max-drop = 0.1", [scored(metrics={"relative_error": {"fp32": 0, "value": 0.01}})], True),
         ("max-drop = 0.1", [scored(), timed()], False),
     ],
 )
 def test_a_limit_that_its_tests_cannot_use_is_reported(tmp_path, entry, rows, noted):
     (tmp_path / "pyproject.toml").write_text(LIMIT + entry)
-    assert len(list(find_settings(tmp_path).unused([{"mode": None} | r for r in rows]))) == noted
+    assert len(list(find_settings(tmp_path).unused(ROWS.validate_python(rows)))) == noted
 
 
 def test_other_tables_may_name_halfproof(tmp_path):

@@ -14,8 +14,8 @@ from halfproof.record.document import new_document
 from halfproof.report.render import terminal
 model = torch.nn.GRU(4, 4, batch_first=True)
 case = hp.Case("gru", model, [(torch.randn(2, 3, 4), None)], hp.Outputs())
-row = hp.check_accuracy(case, "fp32", backend="onednn").to_dict()
-print(json.dumps([row, terminal(new_document(describe_machine(), [row], complete=True))]))
+row = hp.check_accuracy(case, "fp32", backend="onednn")
+print(json.dumps([row.to_dict(), terminal(new_document(describe_machine(), [row], complete=True))]))
 """
 
 

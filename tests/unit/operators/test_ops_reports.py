@@ -58,7 +58,7 @@ def test_a_wrong_result_exits_1_with_a_command_that_reproduces_it(ops, monkeypat
 def test_the_summary_stays_short_with_hundreds_of_rows():
     passed = hp.check_op(Gemm(m=8, n=9, k=10), "bf16")
     failed = replace(passed, verdict="fail", cause="accuracy", reason="it is off.")
-    rows = [replace(failed if i % 50 == 49 else passed, case=f"c{i}").to_dict() for i in range(400)]
+    rows = [replace(failed if i % 50 == 49 else passed, case=f"c{i}") for i in range(400)]
     document = new_document(describe_machine(), rows, complete=True)
     shown = terminal(document)
     assert len(shown.splitlines()) < 25

@@ -184,7 +184,7 @@ def test_other_peoples_runs_see_nothing_of_it(pytester):
         "import sys\n"
         "def test_light():\n"
         "    assert 'halfproof.plugin' in sys.modules\n"
-        "    assert not {'torch', 'sklearn', 'numpy'} & set(sys.modules)\n"
+        "    assert not {'torch', 'sklearn', 'numpy', 'pydantic_core'} & set(sys.modules)\n"
     )
     run = pytester.runpytest_subprocess("-q")
     run.assert_outcomes(passed=1)

@@ -7,7 +7,7 @@ import pytest
 from gates import ACCURACY, HEALTHY, causes, results
 
 from halfproof.cli import main
-from halfproof.record.document import load
+from halfproof.record.files import load
 
 HOOK = "import pytest\n@pytest.hookimpl({})\ndef pytest_{}(): {}"
 THEN = "\n@on_cpu(specimen('plain_bf16'))\ndef test_last(trial):\n    {}\n"
@@ -27,8 +27,8 @@ def test_a_killed_run_keeps_its_finished_rows(gate, pytester, signal, capsys):
     assert gate(HEALTHY + THEN.format(die), *FILES, own_process=True).ret not in (0, 1)
 
     document = load(pytester.path / "halfproof-report")
-    assert (document["complete"], causes(pytester)) == (False, [None] * 3)
-    assert "test_last" in document["problems"][0]
+    assert (document.complete, causes(pytester)) == (False, [None] * 3)
+    assert "test_last" in document.problems[0]
     for name in ("report.md", "report.html"):
         assert "The run is incomplete" in report(pytester, name)
     if signal != "SIGINT":

@@ -1,5 +1,6 @@
 """The baseline over many nights: how it fills, freezes, is carried and is accepted."""
 
+import json
 import shutil
 from datetime import date, timedelta
 from pathlib import Path
@@ -11,7 +12,7 @@ from gates import SPEED, results
 from halfproof.cli import main
 from halfproof.record.baseline import read_baseline
 from halfproof.record.compare import compared
-from halfproof.record.document import load, to_json
+from halfproof.record.files import load, to_json
 from halfproof.record.slowdowns import Bands
 
 ELSEWHERE = MACHINE | {"cpu": "Other CPU"}
@@ -41,8 +42,8 @@ class Nights:
             return []
         run = compared(load(self.last), baseline, Bands(), accept=accept)
         self.last.write_text(to_json(run))
-        self.comparison = run["comparison"]
-        return [flag["kind"] for flag in self.comparison["flags"]]
+        self.comparison = run.comparison
+        return [flag.kind for flag in self.comparison.flags]
 
     def settle(self, *rows, **more):
         assert [self(*rows, **more) for _ in range(5)] == [[]] * 5
@@ -83,16 +84,14 @@ def test_the_baseline_is_the_median_of_the_first_five_nights(night):
         assert night(timed(ratio)) == []
     assert night(timed(1.86)) == []
     assert night(timed(1.83)) == ["speed-up"]
-    assert "fell from 2.05x (1.99 to 2.11) to 1.83x" in night.comparison["flags"][0]["message"]
-    assert (
-        "The baseline has 5 of its 5 nights, starting on 2027-01-02." in night.comparison["notes"]
-    )
+    assert "fell from 2.05x (1.99 to 2.11) to 1.83x" in night.comparison.flags[0].message
+    assert "The baseline has 5 of its 5 nights, starting on 2027-01-02." in night.comparison.notes
 
 
 def test_what_a_run_carries_stops_growing(night):
     for _ in range(9):
         night(scored(), timed(), gemm(threads=2))
-    assert [len(each["measurements"]) for each in load(night.last)["baseline"]] == [3, 2, 2, 2, 2]
+    assert [len(each.measurements) for each in load(night.last).baseline] == [3, 2, 2, 2, 2]
 
 
 @pytest.mark.parametrize(
@@ -127,6 +126,17 @@ def test_a_new_metric_gets_five_nights_of_its_own(night):
     assert night(by("new", 0.04)) == ["score"]
 
 
+def test_the_speedup_over_stock_is_carried_and_compared(night):
+    def over_stock(ratio):
+        return timed(stock_speedup=timed(ratio)["speedup"])
+
+    night.settle(timed())
+    night.settle(over_stock(3))
+    assert night(over_stock(2.8)) == []
+    assert night(over_stock(2.5)) == ["speed-up"]
+    assert "the speed-up over stock FP32 fell from 3.00x" in night.comparison.flags[0].message
+
+
 def test_a_night_on_which_a_row_was_skipped_loses_nothing(night):
     night(scored(), gemm())
     night.settle(scored(), failing(gemm(), "over-budget", "skipped"))
@@ -138,10 +148,10 @@ def test_each_machine_keeps_its_own_speeds_and_they_share_their_scores(night):
     night.settle(scored(), timed(3), timed(3, threads=4))
     assert night(scored(0.88), timed(1.5), machine=ELSEWHERE) == ["score"]
     assert night(scored(), timed(1.5), machine=ELSEWHERE) == []
-    assert "Speed is not judged across different hardware" in night.comparison["notes"][0]
-    assert "Speed was not compared" in load(night.last)["unjudged"][0]
+    assert "Speed is not judged across different hardware" in night.comparison.notes[0]
+    assert "Speed was not compared" in load(night.last).unjudged[0]
     assert night(scored(), timed(1.2), machine=ELSEWHERE) == ["speed-up"]
-    assert load(night.last)["unjudged"] == []
+    assert load(night.last).unjudged == ()
     assert night(scored(), timed(2), timed(3, threads=4)) == ["speed-up"]
     assert night(scored(), timed(3)) == ["vanished"]
     assert night(scored(), machine=ELSEWHERE) == ["vanished"] * 2
@@ -160,19 +170,19 @@ def test_other_data_is_no_excuse_and_is_named(night):
 
     night.settle(*rows(0.89, 2, "aa", 500))
     assert sorted(night(*rows(0.8, 1.5, "bb", 50))) == ["score", "speed-up"]
-    assert night.comparison["changes"] == [
+    assert list(night.comparison.changes) == [
         "the data fingerprint of ner went from aa to bb",
         "the number of examples in a timed pass of ner went from 500 to 50",
     ]
     night(*rows(0.89, 2, "bb", 50), accept=True)
     night(*rows(0.89, 2, "bb", 50))
-    assert night.comparison["changes"] == []
+    assert list(night.comparison.changes) == []
 
 
 def test_accepting_starts_anew_only_the_rows_that_changed(night):
     night.settle(timed(2), timed(2, case="creeping"), scored(case="dropped"))
     assert night(timed(1.5), timed(1.85, case="creeping"), accept=True) == []
-    assert [flag["kind"] for flag in night.comparison["accepted"]] == ["speed-up", "vanished"]
+    assert [flag.kind for flag in night.comparison.accepted] == ["speed-up", "vanished"]
     assert night(timed(1.5), timed(1.85, case="creeping")) == []
     assert night(timed(1.3), timed(1.75, case="creeping")) == ["speed-up"] * 2
 
@@ -180,7 +190,7 @@ def test_accepting_starts_anew_only_the_rows_that_changed(night):
 def test_a_gain_is_noted_and_is_held_once_accepted(night):
     night.settle(timed(2), scored(0.8))
     assert night(timed(3), scored(0.89)) == []
-    assert "2 rows beat the baseline" in night.comparison["notes"][-1]
+    assert "2 rows beat the baseline" in night.comparison.notes[-1]
     night(timed(3), scored(0.89), accept=True)
     assert night(timed(2), scored(0.8)) == ["score", "speed-up"]
 
@@ -239,10 +249,13 @@ def test_a_corrupt_baseline_inside_a_run_is_refused(capsys):
 
 def test_the_command_accepts_a_run_in_its_own_results(past, capsys):
     past.settle(timed(2))
-    new = past.store(timed(1.5, placement={"core_gflops": 9}))
+    row = timed(1.5, placement={"core_gflops": 9})
+    row["speedup"]["later"] = [1]
+    new = past.store(row, later={"key": None})
+    before = json.loads(Path(new).read_text())
     assert main(["compare", "runs", new, "--accept"]) == 0
     assert "Accepted, speed-up: " in capsys.readouterr().out
-    assert load(Path(new))["results"][0]["placement"] == {"core_gflops": 9}
+    assert before.items() < json.loads(Path(new).read_text()).items()
     assert [status(old, timed(r)) for old in ("runs", new) for r in (1.5, 1.3)] == [0, 1, 0, 1]
 
 

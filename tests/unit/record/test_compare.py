@@ -87,6 +87,19 @@ def test_a_fall_in_fp32_too_is_a_fall(compare):
     assert "f1 went from 0.8900 to 0.8500" in compare([scored()], [damaged])["flags"][0]["message"]
 
 
+@pytest.mark.parametrize("name", ["MSE", "relative_error", "speedup"])
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_a_users_metric_falls_in_its_own_direction(compare, name, higher_is_better):
+    def row(value):
+        score = {"fp32": 2e-6, "value": value, "drop": 2e-6 - value, "limit": 2e-8}
+        return scored(metrics={name: score | {"higher_is_better": higher_is_better}})
+
+    best, worst = (row(value) for value in sorted([2e-6, 3e-6], reverse=higher_is_better))
+    assert compare([worst], [best])["kinds"] == []
+    (flag,) = compare([best], [worst])["flags"]
+    assert f"{name} went from {'3' if higher_is_better else '2'}.000e-06" in flag["message"]
+
+
 def test_rows_with_one_key_pair_up_in_order(compare):
     assert compare([scored(), scored(0.5)], [scored(), scored(0.5)])["kinds"] == []
     assert compare([scored(), scored(0.5)], [scored()])["kinds"] == ["vanished"]

@@ -1,11 +1,11 @@
 """A run claims only what it judged, and in CI it fails without the hardware that it asks for."""
 
 import pytest
-from documents import MACHINE, failing, gemm, save, scored, timed
+from documents import MACHINE, brought, failing, gemm, save, scored, timed
 from gates import ACCURACY, HEALTHY, headline, results
 
 from halfproof.plugin.scopes import marks_asked_for
-from halfproof.record.document import load
+from halfproof.record.files import load
 from halfproof.record.headline import status
 
 EMULATING = (
@@ -36,6 +36,10 @@ def skipped(row, cause="no-hardware"):
             [timed(), skipped(scored(backend="ipex"), "unavailable")],
             "Accuracy passes where it was judged. It was not judged in 1 of 2 checks: "
             "a backend or an operator cannot run here. Speed passes.",
+        ),
+        (
+            [skipped(brought(timed()), "unavailable")],
+            "Accuracy passes. Speed was not judged: my export cannot run here.",
         ),
         (
             [skipped(gemm(**RIGHT), "over-budget"), gemm(**RIGHT)],

@@ -1,23 +1,17 @@
 import csv
-import json
 import re
 from html.parser import HTMLParser
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from documents import MACHINE, failing, gemm, save, scored, timed
-from gates import HEALTHY, results
+from documents import MACHINE, brought, failing, gemm, save, scored, timed
+from gates import HEALTHY
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-import halfproof as hp
 from halfproof.cli import main
-from halfproof.errors import UsageError
-from halfproof.operators.shapes import Gemm
-from halfproof.record import document
-from halfproof.record.verdicts import Cause
+from halfproof.record.files import load
 from halfproof.report.plots import trends
 from halfproof.report.render import markdown
 
@@ -161,7 +155,7 @@ def test_every_kind_of_users_text_stays_text(report, tmp_path, text):
 def test_markdown_shows_any_name_as_it_is(tmp_path_factory, name):
     path = tmp_path_factory.getbasetemp() / "any.json"
     save(path, [failing(scored(case=name), "accuracy")])
-    shown = as_github_shows(markdown({"": document.load(path)}))
+    shown = as_github_shows(markdown({"": load(path)}))
     assert name in shown.texts
     assert f"{name} at bf16 (onednn, cpu): fail (accuracy): it is accuracy." in shown.texts
 
@@ -181,7 +175,8 @@ def test_machines_get_a_column_each(report, tmp_path):
     html, md, table = report(here, there)
     for shown in (html, md):
         assert re.search(
-            r"Path Bench CPU Other CPU ner .* yes.*1.60x.*no \(nonfinite\).*2.50x", shown.text
+            r"Configuration Bench CPU Other CPU ner .* yes.*1.60x.*no \(nonfinite\).*2.50x",
+            shown.text,
         )
         assert "not run" in shown.texts
     assert [line["run"] for line in table] == ["Bench CPU"] * 3 + ["Other CPU"] * 2
@@ -274,63 +269,63 @@ def test_another_runs_report_is_not_overwritten(tmp_path, capsys):
     assert "holds another run's report" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("content", "complaint"),
-    [
-        ("", "is corrupt, or is not JSON"),
-        ('{"schema": 1, "results": [', "is corrupt, or is not JSON"),
-        ("[" * 100_000, "is corrupt, or is not JSON"),
-        ('{"schema": 1, "results": [NaN]}', "JSON has no NaN"),
-        ('{"benchmarks": []}', "does not hold halfproof's results"),
-        ('{"schema": 2, "results": {}}', "schema 2, which is newer"),
-        ('{"schema": 2.0, "results": {}}', "schema 2, which is newer"),
-        ('{"schema": 1, "machine": {}, "complete": true, "results": [{}]}', "results[0] must"),
-        (None, "Cannot read"),
-    ],
-)
-def test_a_bad_file_gets_one_clear_error(tmp_path, capsys, content, complaint):
-    path = tmp_path / "results.json"
-    if content is not None:
-        path.write_text(content)
-    for command in (["report", "-o", str(tmp_path)], ["compare", str(path)]):
-        assert main([*command, str(path)]) == 2
-        assert complaint in capsys.readouterr().err
+def test_a_weight_only_model_shows_both_shares_and_the_layers_left_out(report, tmp_path):
+    rows = [brought(scored(), stored=0.9, skipped=["head", "blocks.0.gate"])]
+    html, md, (line,) = report(save(tmp_path / "run.json", rows))
+    for shown in (html, md):
+        assert {"INT8", "my export, cpu", "yes", "90% stored, 0% computed"} <= set(shown.texts)
+    assert "with weights stored in int8 90.0% computed in fp32 1,000 100.0%" in html.text
+    assert "2 layers not in INT8 Layer head blocks.0.gate" in html.text
+    assert (line["low_precision_share"], line["stored_share"]) == ("0.0", "0.9")
+    assert line["audit.skipped_layers"] == "head blocks.0.gate"
 
 
-def test_counts_saved_with_a_decimal_point_give_the_same_run(tmp_path):
-    score = {name: {"fp32": 0.9, "value": 0.8} for name in ("precision", "recall", "f1")}
-    row = scored(
-        examples=3770,
-        changed=4,
-        classes={"PER": {"gold": 12, "metrics": score}},
-        changed_examples=[{"index": 7, "change": "PER became O"}],
-    )
-    clean = Path(save(tmp_path / "clean.json", [row, timed(examples=50)]))
-    resaved = tmp_path / "resaved.json"
-    as_floats = json.loads(clean.read_text(), parse_int=float)
-    as_floats["results"][1]["throughput"] = timed()["throughput"]  # rates, and not counts
-    resaved.write_text(json.dumps(as_floats))
-    assert document.to_json(document.load(resaved)) == document.to_json(document.load(clean))
+@pytest.mark.parametrize(("precision", "says_so"), [("mx6", True), ("fp32", False)])
+def test_a_precision_that_was_not_verified_is_not_shown_as_a_share(
+    report, tmp_path, capsys, precision, says_so
+):
+    rows = [brought(scored(), precision, computed=None, stored=None)]
+    html, md, (line,) = report(save(tmp_path / "run.json", rows))
+    for shown in (html, md):
+        assert ("not verified" in shown.texts) == says_so
+        assert precision.upper() in shown.texts
+    assert ("yes; precision not verified" in capsys.readouterr().out) == says_so
+    assert line["low_precision_share"] == ""
 
 
-def test_a_file_past_the_limit_is_refused_unread(tmp_path):
-    with (tmp_path / "results.json").open("wb") as file:
-        file.truncate(document.MAX_BYTES + 1)
-    with pytest.raises(UsageError, match="over the limit of 256 MB"):
-        document.load(tmp_path)
+def test_a_candidate_with_a_baseline_shows_both_speedups(report, tmp_path):
+    rows = [brought(timed(stock_speedup=timed(3.2)["speedup"])), timed(precision="int8")]
+    html, md, table = report(save(tmp_path / "run.json", rows))
+    for shown in (html, md):
+        assert "1.60x (3.20x over stock)" in shown.text
+        assert "INT8/FP32 Interval INT8/Native Interval" in shown.text
+        assert "1.60 1.55 to 1.65 3.20 3.10 to 3.30 pass" in shown.text
+    assert "ner at int8 (my export, cpu, 1 thread), over stock" in html.texts  # in the plot
+    assert [line["stock_speedup.value"] for line in table] == ["3.2", ""]
 
 
-def test_the_schema_describes_every_key_that_a_run_writes(gate, pytester):
-    gate(HEALTHY)
-    written = results(pytester)
-    written["results"].append(hp.check_op(Gemm(m=8, n=9, k=10), "bf16", timed=True).to_dict())
-    schema = json.loads(files("halfproof.record").joinpath("results.schema.json").read_text())
-    described = schema["definitions"]["row"]["properties"]
-    assert {key for row in written["results"] for key in row} == set(described)
-    assert set(written) == set(schema["properties"])
-    assert described["cause"]["enum"] == [None, *Cause]
-    (pytester.path / "all.json").write_text(json.dumps(written))
-    assert len(document.load(pytester.path / "all.json")["results"]) == 3
+def test_each_mode_is_a_configuration_of_its_own(report, tmp_path):
+    rows = [scored(mode="pretrained"), failing(scored(mode="cast"), "nonfinite")]
+    for shown in report(save(tmp_path / "run.json", rows))[:2]:
+        assert re.search(r"onednn cast, cpu no \(nonfinite\).*pretrained, cpu yes", shown.text)
+
+
+def test_a_users_metric_keeps_its_spelling_scale_and_direction(report, tmp_path):
+    mse = {"fp32": 2e-6, "value": 2.01e-6, "drop": -1e-8, "limit": 2e-8, "higher_is_better": False}
+    metrics = {"accuracy": {"fp32": 0.9, "value": 0.9}, "logMSE": mse}
+    html, md, (line,) = report(save(tmp_path / "run.json", [scored(metrics=metrics)]))
+    assert "logMSE (lower is better) 2.000e-06 to 2.010e-06" in html.texts
+    assert "logMSE (lower is better) onednn 2.0000e-06 2.0100e-06 -1.0000e-08" in md.text
+    assert float(line["logMSE.value"]) == 2.01e-6
+
+
+def test_a_score_that_is_not_finite_is_shown_as_no_number(report, tmp_path):
+    row = scored(metrics={"f1": {"fp32": 0.9, "value": None, "limit": 0.01}})
+    for night in "12":
+        save(tmp_path / f"runs/{night}.json", [failing(row, "nonfinite")])
+    html, md, (line,) = report(tmp_path / "runs")
+    assert "F1 score 0.9000 to NaN" in html.texts
+    assert "nan" not in [*html.texts, *md.texts, *line.values()]
 
 
 def test_a_figure_that_rounds_to_zero_has_no_sign(report, tmp_path):
@@ -343,7 +338,7 @@ def test_a_figure_that_rounds_to_zero_has_no_sign(report, tmp_path):
 
 def test_a_trend_runs_on_past_another_jobs_runs(tmp_path):
     jobs = [[scored()], [timed()]] * 3
-    history = [document.load(Path(save(tmp_path / "run.json", rows))) for rows in jobs]
+    history = [load(Path(save(tmp_path / "run.json", rows))) for rows in jobs]
     scores, speedups = trends(history)
     for plot in (scores, speedups):
         (line,) = re.findall(r'd="([^"]*)" clip-path="[^"]*" style="[^"]*#1f77b4', plot.svg)

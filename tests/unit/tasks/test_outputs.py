@@ -1,4 +1,3 @@
-import json
 import math
 from dataclasses import dataclass
 
@@ -219,8 +218,7 @@ def test_a_generated_sequence_that_ends_elsewhere_has_changed():
 
 def test_an_error_is_shown_as_itself_even_if_it_is_infinite():
     def cells(low):
-        row = json.loads(json.dumps(compared(fp32, low, 2).to_dict(), allow_nan=False))
-        (table,) = details([row])
+        (table,) = details([compared(fp32, low, 2)])
         assert table.title.endswith("on 2 examples")
         return dict(zip(table.headers[2:4], table.rows[0][2:4], strict=True))
 
