@@ -23,7 +23,7 @@ def test_gating_your_own_model(pytester):
     pytester.makepyfile(test_digits="\n".join(blocks("your-model.md", "python")))
     gate, check = blocks("your-model.md", "sh")
     everything = run(f"{gate} --benchmark-disable -m 'not fp16 and not fp32 and not cuda'")
-    assert "4 passed, 1 skipped" in everything.stdout, everything.stdout
+    assert "5 passed, 1 skipped" in everything.stdout, everything.stdout
     assert "Verdicts: 1 pass." in run(check).stdout
 
 
