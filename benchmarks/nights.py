@@ -78,8 +78,9 @@ def is_race(row: Row) -> bool:
     return row.kind == "speed" and "speedup" in figures_of(row)
 
 
-def is_tagger(row: Row) -> bool:
-    return row.kind == "accuracy" and "f1" in figures_of(row)
+def has_a_crf(row: Row) -> bool:
+    """Which is where the wrong tags are planted."""
+    return row.kind == "accuracy" and row.case == "gru-ner"
 
 
 def main(folder: Path, marks: str, nights: int) -> None:
@@ -100,7 +101,7 @@ def main(folder: Path, marks: str, nights: int) -> None:
         "run": f'{nights} nights of `-m "{marks}"`',
         **{f"false flags: {name}": found for name, found in false_flags.items()},
         "caught: 20% more time": rate(slowed, quiet, is_race),
-        "caught: a fall in F1": rate(spoilt, quiet, is_tagger),
+        "caught: a fall in F1": rate(spoilt, quiet, has_a_crf),
     }
     for line in (cells, ["---"] * len(cells), cells.values()):
         print(f"| {' | '.join(map(str, line))} |")

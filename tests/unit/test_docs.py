@@ -27,6 +27,14 @@ def test_gating_your_own_model(pytester):
     assert "Verdicts: 1 pass." in run(check).stdout
 
 
+def test_judging_what_you_ship(pytester):
+    model = blocks("your-model.md", "python")[0]
+    pytester.makepyfile(test_digits="\n".join([model, *blocks("shipping.md", "python")]))
+    everything = run("pytest -m 'not cuda'")
+    assert "5 passed" in everything.stdout, everything.stdout
+    assert "Verdicts: 1 pass." in run(blocks("shipping.md", "sh")[0]).stdout
+
+
 def test_from_a_failure_to_a_plan(pytester):
     model, shipping = blocks("diagnosis.md", "python")
     pytester.makepyfile(sensor=model, ship=model + shipping)
