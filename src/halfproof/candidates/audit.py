@@ -9,10 +9,12 @@ class Audit:
     # By the precision that it was computed in, and that in which its weights are stored, if lower.
     work: Counter[tuple[str, str | None]] = field(default_factory=Counter)
     kept: int = 0  # of that work, inside the modules that a plan keeps in FP32
-    weightless: int = 0  # of that work, attention: a quantiser finds no weights there to store
+    # Of that work, attention, where a quantiser finds no weights to store.
+    weightless: Counter[str] = field(default_factory=Counter)
     layers: dict[str, set[str]] = field(default_factory=dict)  # both precisions, of each layer
     unknown: set[str] = field(default_factory=set)  # operators that have no formula
     uncounted: Counter[str] = field(default_factory=Counter)  # the most that each place could hold
+    went_outside: bool = False  # whether floats left PyTorch, or came from outside it
     equals_fp32: bool = False  # to the last few bits; only tried if nothing else proves it
     unseen_seconds: dict[str, float] = field(default_factory=dict)  # what a runtime only timed
 
@@ -24,10 +26,15 @@ class Audit:
         if layer is not None:
             self.layers.setdefault(layer, set()).update(filter(None, (computed, stored)))
 
+    def add_attention(self, count: int, computed: str) -> None:
+        """Or any other product of two activations."""
+        self.add(count, computed)
+        self.weightless[computed] += count
+
     def merge(self, other: "Audit") -> None:
         self.work.update(other.work)
         self.kept += other.kept
-        self.weightless += other.weightless
+        self.weightless.update(other.weightless)
         for layer, precisions in other.layers.items():
             self.layers.setdefault(layer, set()).update(precisions)
         self.unknown |= other.unknown

@@ -1,6 +1,6 @@
 """Something to judge against FP32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -105,9 +105,18 @@ class Candidate:
         if not isinstance(built, nn.Module):
             return Prepared(built)
         for_inference(built)
-        dtypes = (each.dtype for each in built.parameters() if each.is_floating_point())
+        dtypes = (each.dtype for each in _weights(built) if each.is_floating_point())
         floats = (dtype for dtype in dtypes if dtype.itemsize > 1)  # FP8 only stores weights
         return Prepared(partial(_with_inputs_cast, built, next(floats, torch.float32)), built)
+
+
+def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
+    yield from module.parameters()
+    if isinstance(module, torch.jit.ScriptModule):  # freezing turns them into constants
+        graph: Any = module.graph
+        for node in graph.findAllNodes("prim::Constant"):
+            if isinstance(value := node.output().toIValue(), torch.Tensor) and value.dim():
+                yield value
 
 
 def _with_inputs_cast(module: nn.Module, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:

@@ -72,6 +72,11 @@ class Onnx(Exported):
         return None
 
     def load(self, device: torch.device, threads: int) -> Loaded:
+        if self.file.suffix.lower() == ".ort":
+            raise UsageError(
+                f"{self._shown} is in the ORT format, whose graph the audit cannot read. Give the "
+                ".onnx file that it was made from."
+            )
         keywords = dict(self.keywords)
         if not self._providers:
             # Its CUDA provider rounds FP32 to TF32 unless told not to.

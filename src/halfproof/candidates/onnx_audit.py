@@ -164,7 +164,7 @@ class Executed:
         )
         if node.op_type in _ATTENTION:
             floats = precision_named(known[node.output[0]].type) if floats == "int8" else floats
-            audit.add(2 * prod(outputs[0]) * _keys(node, inputs, outputs), floats)
+            audit.add_attention(2 * prod(outputs[0]) * _keys(node, inputs, outputs), floats)
             if _is_bare_attention(node):
                 return
         formula, at = _FORMULAS[node.op_type]
@@ -182,7 +182,11 @@ class Executed:
             if written:
                 shape = self._source.constants[written].shape
         count = formula(Call(inputs, outputs, inputs[at], shape))
-        audit.add(count, "int8" if in_int8 or is_integer else floats, stored, layer)
+        computed = "int8" if in_int8 or is_integer else floats
+        if not weights and "MatMul" in node.op_type and len(inputs[at]) > 2:
+            audit.add_attention(count, computed)
+        else:
+            audit.add(count, computed, stored, layer)
 
     def _original(self, node: onnx.NodeProto, weights: str) -> onnx.NodeProto:
         """The node of the user's file that it was made from, whose name a quantiser takes."""

@@ -39,6 +39,8 @@ def audit_of(model: Any, compiled: Any, feed: Feed) -> Audit:
             timed[node.get_friendly_name()] = kind, computed
         elif weights := _weights(node):
             audit.add(count, computed, stored_as(weights), _layer(node, sources))
+        elif kind in ("MatMul", "ScaledDotProductAttention"):
+            audit.add_attention(count, computed)
         else:
             audit.add(count, computed)
 

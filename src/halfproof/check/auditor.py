@@ -1,6 +1,7 @@
 """Counts multiply-adds by operand dtype. An output's dtype says nothing of how it was computed."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from halfproof.check.broadcasts import Broadcasts
 from halfproof.check.exits import on_exit
 from halfproof.check.matmuls import FORMULAS, Work, is_attention, may_hide_matmuls
 from halfproof.check.provenance import Provenance, Trail
+from halfproof.check.rounding import equals_fp32
 from halfproof.check.runner import Runner
 from halfproof.check.share import is_unverified
 from halfproof.check.threads import on_every_thread
-from halfproof.check.unseen import UnseenTime, multiply_adds_a_second
+from halfproof.check.unseen import OUTSIDE, UnseenTime, multiply_adds_a_second
 from halfproof.check.weights import Weights, inner_tensors
 from halfproof.hardware.devices import device_of
 from halfproof.hardware.precision import Precision
@@ -32,14 +34,15 @@ from halfproof.tensors import tensors_in
 # A first call or a busy machine only ever adds time, so the least of several passes is taken.
 _MOST_PASSES = 5
 _NEGLIGIBLE = 0.01
-# FP32 sums in another order differ by about 1e-6, and one rounding to FP16 by 2e-4.
-_FP32_ROUNDING = 2e-5
 
 
 class Auditor:
     """Watching changes what runs, so `runner` is a copy that is neither scored nor timed."""
 
-    def __init__(self, runner: Runner, provenance: Provenance, fp32: Runner | None = None) -> None:
+    def __init__(
+        self, runner: Runner, provenance: Provenance, fp32: "Auditor | None" = None
+    ) -> None:
+        """`fp32` is for a candidate that was brought, and so may run out of sight."""
         self.runner, self._fp32 = runner, fp32
         self.trail = Trail(provenance, _of_kind(parts_of(runner.model), Tensor))
         parts = reachable((runner.model, runner.prepared.call), "")
@@ -58,7 +61,7 @@ class Auditor:
         else:
             audit = self._weighed(batch)
         if self._fp32 and is_unverified(runner.candidate, audit):
-            audit.equals_fp32 = _equal_to_rounding(self._fp32.outputs(batch), runner.outputs(batch))
+            audit.equals_fp32 = equals_fp32(self._fp32.runner.outputs(batch), runner.outputs(batch))
         return audit
 
     def _weighed(self, batch: Batch) -> Audit:
@@ -70,6 +73,10 @@ class Auditor:
             again = self.watch(batch)[1]
             seconds = {name: min(seconds[name], again[name]) for name in seconds if name in again}
         audit.uncounted.update({name: round(rate * spent) for name, spent in seconds.items()})
+        if self._fp32 and audit.went_outside:
+            # A runtime may be too quick to time, but what is missing of FP32's work is known.
+            missing = self._fp32.watch(batch)[0].work.total() - audit.work.total()
+            audit.uncounted |= Counter({OUTSIDE: missing})
         return audit
 
     def watch(self, batch: Batch) -> tuple[Audit, dict[str, float]]:
@@ -96,6 +103,7 @@ class Auditor:
         counting.appeared(self.trail.finish(tensors))
         if _of_kind(parts, np.ndarray) or not tensors:
             counting.unseen.arrived(as_wide_floats=True)
+        counting.audit.went_outside = counting.unseen.went_outside
         return counting.audit, counting.unseen.seconds()
 
 
@@ -169,10 +177,10 @@ class _Counting(TorchDispatchMode):
         computed = self._precision.name_of_work(name, work.dtype)
         if origin:
             self.audit.add(count, computed, work.stored or origin.stored, origin.layer)
+        elif is_attention(name) and not work.stored:
+            self.audit.add_attention(count, computed)
         else:
             self.audit.add(count, computed, work.stored)
-            if self._precision.stored and computed != self._precision.counted_as:
-                self.audit.weightless += count * is_attention(name)
         self.audit.kept += count * (inside_kept_module() and work.dtype.itemsize > 2)
 
     def _open(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -199,24 +207,6 @@ class _Counting(TorchDispatchMode):
         if not (floats and all(map(_is_16_bit, floats))) and not inside_kept_module():
             self.unseen.suspect_all(since=start)
         return result
-
-
-def _equal_to_rounding(fp32: Any, low: Any) -> bool:
-    """Whether all the floats agree as two FP32 runs would. Equal ids would prove nothing."""
-
-    def floats(outputs: Any) -> list[Tensor]:
-        found = _of_kind(reachable(outputs, ""), (Tensor, np.ndarray))
-        tensors = (each if is_a(each, Tensor) else torch.tensor(each.copy()) for each in found)
-        return [tensor.detach().cpu().double() for tensor in tensors if tensor.is_floating_point()]
-
-    def agree(exact: Tensor, other: Tensor) -> bool:
-        if exact.shape != other.shape:
-            return False
-        real = exact.abs() < 1e4  # masks would swamp the norm
-        return bool((exact - other)[real].norm() <= _FP32_ROUNDING * exact[real].norm())
-
-    exact, others = floats(fp32), floats(low)
-    return bool(others) and all(any(agree(each, other) for each in exact) for other in others)
 
 
 def _of_kind(found: Found, kind: Any) -> list[Any]:

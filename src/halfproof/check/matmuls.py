@@ -88,7 +88,7 @@ def _packed_linear(stored: str, computed: torch.dtype | None = None) -> Formula:
 
 
 def _packed_convolution(args: Sequence[Any], result: Tensor) -> Work:
-    packed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    packed: Any = next(each for each in args if isinstance(each, torch.ScriptObject))
     pixels = (args[0] if packed.transpose() else result).numel()
     return Work(torch.int8, pixels * prod(packed.unpack()[0].shape[1:]), stored="int8")
 

@@ -119,7 +119,7 @@ def compare(
 ) -> list[Compared | None]:
     after = candidate.read(task, batch)
     if mismatch := task.mismatch(before, after):
-        raise CandidateError("", ValueError(mismatch))
+        raise CandidateError(f"its outputs do not pair with FP32's: {mismatch}.")
     pairs = task.pair(before, after, batch)
     broken = task.nonfinite(before, after, len(pairs)).tolist()
     return [Compared(pair, nan) if pair else None for pair, nan in zip(pairs, broken, strict=True)]

@@ -26,9 +26,8 @@ _NO_MODULE = nn.Module()
 class CandidateError(Exception):
     """The model raised in a variant, on a batch that stock FP32 ran. That is a result."""
 
-    def __init__(self, module: str, error: Exception, advice: str = "") -> None:
-        where = f"module {module}" if module else "the model's own forward"
-        super().__init__(f"{where} raised {type(error).__name__}: {error}\n{advice}".strip())
+    def __init__(self, message: str, module: str = "", advice: str = "") -> None:
+        super().__init__(f"{message}\n{advice}".strip())
         self.module, self.advice = module, advice
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,8 +61,10 @@ class Runner:
         outputs = self.outputs(batch)
         if self.candidate.is_reference:
             return task.read(outputs, batch)
-        with self._blamed():
+        try:
             return task.read(outputs, batch)
+        except Exception as error:
+            raise CandidateError(f"its outputs cannot be read as FP32's are: {error}") from error
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -78,7 +79,10 @@ class Runner:
         except SetupError:
             raise
         except Exception as error:
-            failure = CandidateError(self._raising_module(error), error, _advice(error))
+            module = self._raising_module(error)
+            whole = self.candidate.name if self.candidate.is_brought else "the model's own forward"
+            raised = f"{f'module {module}' if module else whole} raised {type(error).__name__}"
+            failure = CandidateError(f"{raised}: {error}", module, _advice(error))
             if self.candidate.is_reference:
                 raise UsageError(f"The model does not run in FP32: {failure}") from error
             raise failure from error

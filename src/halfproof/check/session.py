@@ -46,7 +46,7 @@ class Session:
         self._places = self._instances.shared_places
         self._provenance = Provenance(self._originals())
         self._caches = Caches()
-        self._reference: Runner | None = None
+        self._fp32_auditor: Auditor | None = None
 
     def prepared(self, candidate: Candidate) -> Prepared:
         # A lowered copy and its `forward` refer to each other, so only a collection frees them.
@@ -64,13 +64,14 @@ class Session:
         return Runner(candidate, prepared or self.prepared(candidate), self._device, side)
 
     def auditor(self, candidate: Candidate) -> Auditor:
-        return Auditor(self.runner(candidate), self._provenance, self._reference)
+        return Auditor(self.runner(candidate), self._provenance, self._fp32_auditor)
 
     def reference(self, first: Batch) -> Runner:
         """Stock FP32, shown on the first batch to run, and to be FP32. Ask for it first."""
-        self._examine(self.auditor(Native(FP32)), first)
-        self._reference = self.runner(Native(FP32))
-        return self._reference
+        self._examine(auditor := self.auditor(Native(FP32)), first)
+        self._fp32_auditor = auditor if self.variant.candidate.is_brought else None
+        del auditor  # before another copy is made
+        return self.runner(Native(FP32))
 
     def _examine(self, auditor: Auditor, first: Batch) -> None:
         lazy = {

@@ -14,7 +14,7 @@ _LISTED_LAYERS = 5
 
 def is_unverified(candidate: Candidate, audit: Audit) -> bool:
     """What a user brings may run where no audit can see. It is judged all the same."""
-    low, eligible = _share(candidate.precision, audit), _eligible(audit)
+    low, eligible = _share(candidate.precision, audit), _eligible(candidate.precision, audit)
     hidden = audit.uncounted.total()
     could_be_either = low < MIN_SHARE * (eligible + hidden) <= low + hidden
     return candidate.is_brought and (not audit.work.total() or could_be_either)
@@ -28,7 +28,7 @@ def judge_share(candidate: Candidate, audit: Audit) -> Outcome | None:
     if is_unverified(candidate, audit):
         reason = f"it cannot be audited, and matches FP32 to the last few bits, as no {name} would."
         return Outcome(Cause.NOT_LOW_PRECISION, reason) if audit.equals_fp32 else None
-    low, eligible = _share(candidate.precision, audit), _eligible(audit)
+    low, eligible = _share(candidate.precision, audit), _eligible(candidate.precision, audit)
     places = "; ".join(sorted(audit.uncounted))
     if low and low >= MIN_SHARE * eligible:
         if (least := low / (eligible + audit.uncounted.total())) >= MIN_SHARE:
@@ -90,8 +90,9 @@ def audit_fields(candidate: Candidate, audit: Audit) -> dict[str, Any]:
     return fields | {"warnings": tuple(warnings)}
 
 
-def _eligible(audit: Audit) -> int:
-    return audit.work.total() - audit.kept - audit.weightless
+def _eligible(precision: Precision, audit: Audit) -> int:
+    excused = audit.weightless.total() - audit.weightless[precision.counted_as]
+    return audit.work.total() - audit.kept - excused * precision.stored
 
 
 def _other_precisions(precision: Precision, audit: Audit) -> list[str]:

@@ -38,6 +38,7 @@ class UnseenTime:
     """
 
     def __init__(self) -> None:
+        self.went_outside = False
         self._stretches: list[_Stretch] = []
         self._awaited: set[str] = set()  # places that floats left, with nothing back yet
         self._arrays: dict[int, ref[np.ndarray]] = {}  # that left, and are still in use
@@ -79,6 +80,7 @@ class UnseenTime:
     def left(self, array: np.ndarray | None) -> None:
         """Floats have just left PyTorch."""
         with self._lock:
+            self.went_outside = True
             self._left_at = self._left_at or perf_counter()
             self._awaited.add(self._place)
             if array is not None:
@@ -88,6 +90,7 @@ class UnseenTime:
     def arrived(self, as_wide_floats: bool) -> None:
         """The last stretch ended with data from outside. A wait made it only if some had left."""
         with self._lock:
+            self.went_outside |= as_wide_floats
             if self._stretches and not (last := self._stretches[-1]).has_exit:
                 if self._place in self._awaited:
                     last.suspect = last.seconds

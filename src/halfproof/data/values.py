@@ -16,8 +16,8 @@ _TRUTH = ("gold", "truth", "ground_truth", "actual", "y_true", "true_label", "go
 GOLD = replace(LABEL, noun="gold value", names=(*LABEL.names, "value"), preferred=_TRUTH)
 PREDICTED_LABEL = replace(PREDICTED, noun="predicted label")
 
-_KEYS = ("id", "file", "filename", "file_name", "path", "image")
-_NO_VALUES = (*_KEYS, *TEXT.names, "index", "idx", "unnamed_0")
+_KEYS = ("id", "idx", "file", "filename", "file_name", "path", "image")
+_NO_VALUES = (*_KEYS, *TEXT.names, "index", "unnamed_0")
 _CONFIDENCE = ("score", "confidence", "probability", "prob")
 _NAMES = {*GOLD.names, *GOLD.preferred, *PREDICTED.preferred, *_NO_VALUES}
 
@@ -29,7 +29,7 @@ def read_table_of_values(source: Source, *chosen: Column) -> Table:
 
 def values_in(source: Source, table: Table, role: Role, chosen: Column) -> list[Value]:
     at = value_column(source, table, role, chosen)
-    keyed = (table.column(at) for at, name in enumerate(table.header) if plain(name) in _KEYS)
+    keyed = (table.column(i) for i, name in enumerate(table.header) if i != at and _is_key(name))
     keys = next((each for each in keyed if len(set(each)) == len(each)), [None] * len(table.rows))
     values = [
         Value(cells[at], line, key) for (line, cells), key in zip(table.rows, keys, strict=True)
@@ -43,12 +43,22 @@ def values_in(source: Source, table: Table, role: Role, chosen: Column) -> list[
     return values
 
 
+def _is_key(name: str) -> bool:
+    owner, _, last = plain(name).rpartition("_")
+    is_of_a_label = owner in (*GOLD.names, *GOLD.preferred, *PREDICTED.preferred, "class")
+    return plain(name) in _KEYS or (last == "id" and not is_of_a_label)
+
+
 def predictions_in(
     source: Source, table: Table, role: Role, chosen: Column, gold: list[Value]
 ) -> list[Value]:
     """In the order of the gold values."""
     found = _lined_up(source, values_in(source, table, role, chosen), gold)
-    names = [plain(name) for name in table.header if plain(name) not in ("", *_NO_VALUES)]
+    names = [
+        plain(name)
+        for name in table.header
+        if plain(name) not in ("", *_NO_VALUES) and not _is_key(name)
+    ]
     # A label beside its scores may be the predicted one, or the gold one.
     is_unclear = chosen is None and len(names) > 1 and not set(names) & set(PREDICTED.preferred)
     if is_unclear and [each.text for each in found] == [each.text for each in gold]:
@@ -85,7 +95,7 @@ def value_column(source: Source, table: Table, role: Role, chosen: Column) -> in
 def _may_hold_values(table: Table, at: int, name: str) -> bool:
     """Not if it counts the rows, or has texts or names that hardly ever repeat."""
     cells = table.column(at)
-    if name in _NO_VALUES or not (name or any(cells)) or NESTED in cells:
+    if name in _NO_VALUES or _is_key(name) or not (name or any(cells)) or NESTED in cells:
         return False
     if name in (*GOLD.names, *GOLD.preferred, *PREDICTED.preferred):
         return True

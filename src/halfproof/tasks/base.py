@@ -137,6 +137,8 @@ def _widened(tensor: Tensor) -> Tensor:
 def logits(outputs: Any) -> Tensor:
     """The outputs themselves, their `logits`, or their first tensor that is not a scalar loss."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
+        if outputs["logits"] is None:
+            raise UsageError("The model's outputs have nothing for 'logits'.")
         return from_numpy(outputs["logits"])
     if isinstance(getattr(outputs, "logits", None), Tensor | np.ndarray):
         return from_numpy(outputs.logits)

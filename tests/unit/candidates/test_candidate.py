@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -147,3 +148,61 @@ def test_pytest_marks_a_candidate_by_its_precision_and_settings_name_it(gate, py
     gate(source, "-m", "int8").assert_outcomes(xfailed=1, deselected=1)
     (row,) = results(pytester)["results"]
     assert "--candidate test_gate:idle" in row["reproduce"]
+
+
+@pytest.mark.filterwarnings("ignore:.*precision not verified")
+@pytest.mark.parametrize(
+    "serve",
+    [lambda y: y.softmax(1), lambda y: y.log_softmax(1), torch.sigmoid, torch.Tensor.bfloat16],
+)
+def test_fp32_behind_a_serving_wrapper_is_still_fp32(serve):
+    def served(dtype):
+        def build(model):
+            scores = in_numpy(dtype)(model)
+            return lambda x: serve(torch.from_numpy(scores(x)).float())
+
+        return build
+
+    model, x = nn.Linear(16, 4, bias=False), 8 * torch.randn(2000, 16)
+    case = hp.Case("linear", model, [(x, model(x).argmax(1))], hp.Classification())
+    assert judged(served("float32"), "fp16", case).cause == "not-low-precision"
+    assert judged(served("float16"), "fp16", case).cause is None
+
+
+@pytest.mark.parametrize(("body", "head"), [("float32", torch.half), ("float16", torch.float)])
+def test_a_head_in_sight_proves_nothing_of_a_quick_body_out_of_sight(body, head):
+    def build(model):
+        features, last = in_numpy(body)(model[0]), model[1].to(head)
+        return lambda x: last(torch.from_numpy(features(x)).to(head))
+
+    model = nn.Sequential(nn.Linear(32, 16, bias=False), nn.Linear(16, 4))
+    case = hp.Case("hybrid", model, [(torch.randn(4, 32),)], hp.Outputs())
+    with pytest.warns(UserWarning, match="precision not verified"):
+        result = judged(build, "fp16", case)
+    assert (result.verdict, result.low_precision_share) == ("pass", None)
+
+
+def test_a_frozen_module_gets_inputs_of_its_constants_dtype():
+    example = CASE.data[0][0].bfloat16()
+    assert judged(lambda model: torch.jit.freeze(torch.jit.trace(model.bfloat16(), example)))
+
+
+def test_a_build_does_not_change_the_next_ones_quantised_engine():
+    def build(model):
+        torch.backends.quantized.engine = "qnnpack"
+        return model
+
+    before = torch.backends.quantized.engine
+    judged(build, "fp32")
+    assert torch.backends.quantized.engine == before
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda x: 1 / 0, "mine raised ZeroDivisionError"),
+        (lambda x: {"logits": None}, "its outputs cannot be read as FP32's are: .* 'logits'"),
+    ],
+)
+def test_a_candidates_own_error_is_put_down_to_it(call, reason):
+    assert re.match(reason, judged(lambda _: call, "fp32").reason)

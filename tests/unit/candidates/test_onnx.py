@@ -197,3 +197,20 @@ def test_a_missing_provider_is_skipped(case, file, device):
 def test_the_cpu_does_not_stand_in_for_a_provider_that_fails_to_start(case, file):
     with pytest.raises(hp.UsageError, match="CUDAExecutionProvider did not start"):
         hp.onnx_candidate(file).prepare(case.model, torch.device("cuda"))
+
+
+def test_attention_over_a_long_sequence_does_not_count_against_int8(tmp_path):
+    class Attends(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return (h @ h.transpose(1, 2)).softmax(-1) @ h
+
+    case = case_of(Attends(16, 16), torch.randn(2, 200, 16), hp.Outputs(0.5))
+    file = dynamic_int8(export_of(case, tmp_path / "attends.onnx"))
+    result = hp.check_accuracy(case, hp.onnx_candidate(file, "int8"))
+    assert (result.verdict, result.low_precision_share) == ("pass", pytest.approx(16 / 416))
+
+
+def test_the_ort_format_is_refused_by_name(case, file):
+    with pytest.raises(hp.UsageError, match="ORT format"):
+        hp.check_accuracy(case, hp.onnx_candidate(file.rename(file.with_suffix(".ort")), "fp32"))

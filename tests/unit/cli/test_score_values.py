@@ -103,8 +103,11 @@ def test_one_file_may_hold_both(score):
     assert "against itself" in score(["label", *LABELS])[1]
 
 
-def test_rows_line_up_by_their_ids(score):
-    gold, (header, *rows) = (table("id,label", "{at},{value}", each) for each in (LABELS, WRONG))
+@pytest.mark.parametrize("key", ["id", "idx", "image_id"])
+def test_rows_line_up_by_their_ids(score, key):
+    gold, (header, *rows) = (
+        table(f"{key},label", "{at},{value}", each) for each in (LABELS, WRONG)
+    )
     assert score(gold, [header, *rows[::-1]])[1]["correct"] == 599
     assert "lacks the id '0'" in score(gold, [header, "x,cat", *rows[1:]])[1]
 
