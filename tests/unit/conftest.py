@@ -1,4 +1,5 @@
 import os
+import pkgutil
 from importlib import import_module
 from pathlib import Path
 
@@ -7,21 +8,23 @@ import torch
 from gates import PREAMBLE
 from platformdirs import user_cache_path
 
+import halfproof
+
 # pytester moves the home folder, and the kernels would be built again in each new one.
 os.environ.setdefault("HALFPROOF_CACHE", str(user_cache_path("halfproof")))
 
 # pytester forgets the modules that a run imports, and these cannot be imported twice.
 for name in (
-    "halfproof.record.schema",
     "yaml",
     "sklearn.metrics",
     "torch._dynamo",
-    "halfproof.plugin.trial",
-    "halfproof.report.plots",
-    "halfproof.report.files",
     "matplotlib.backends.backend_svg",
 ):
     import_module(name)
+# Nor can halfproof's own: a test would patch one copy of a module, and run the other.
+for module in pkgutil.walk_packages(halfproof.__path__, "halfproof."):
+    if not module.name.endswith(("__main__", "_triton", "_audit")):
+        import_module(module.name)
 
 # Resolved now, because it may be relative and some tests change directory.
 SHARED_DATA = (
