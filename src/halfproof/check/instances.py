@@ -27,16 +27,17 @@ class Instances:
         first = case.build()
         require_fp32(first)
         second = first if isinstance(case.model, nn.Module) else self._built_again()
-        theirs = parts_of(second)
+        ours, tensors = parts_of(first), _tensors(first)
+        theirs = ours if second is first else parts_of(second)
         # What all instances hold, such as a global dict that each takes as an attribute.
-        common = [part for key, (_, part) in parts_of(first).items() if key in theirs]
+        common = [part for key, (_, part) in ours.items() if key in theirs]
         if any(is_a(part, (nn.Module, nn.Parameter)) for part in common):
             self.original, self._spare, common = first, [], []
         else:
             self.original, self._spare = None, [second, first]
-            self._weights = {name: tensor.clone() for name, tensor in _tensors(first).items()}
+            self._weights = {name: tensor.clone() for name, tensor in tensors.items()}
         self.shared_places = shared_places(first, common)
-        self.size = sum(tensor.numel() for tensor in _tensors(first).values())
+        self.size = sum(tensor.numel() for tensor in tensors.values())
 
     def fresh(self) -> nn.Module:
         if self.original is not None:

@@ -31,7 +31,8 @@ def reproduction(
     if candidate.is_brought:
         address = address or candidate.address or _address(candidate)
         subject, arguments = "candidate", ["--candidate", address] if address else []
-        arguments += ["--precision", result.precision] * (address == candidate.address is not None)
+        if candidate.address and address == candidate.address:  # a file does not say its precision
+            arguments += ["--precision", result.precision]
     elif result.precision in PRECISIONS:
         subject, arguments = repr(result.precision), ["--precision", result.precision]
     else:

@@ -25,6 +25,7 @@ from halfproof.lowering.references import (
     code_within,
     holds_tensor,
     is_a,
+    is_empty,
     is_library,
     is_opaque,
     referents,
@@ -49,7 +50,7 @@ class Place:
 
     def read(self) -> Entries:
         if self.cells:
-            filled = (item for item in self.cells.items() if not _is_empty(item[1]))
+            filled = (item for item in self.cells.items() if not is_empty(item[1]))
             return {key: cell.cell_contents for key, cell in filled}
         entries = vars(self.holder) if is_a(self.holder, type) else self.holder
         if self.names is None:
@@ -177,7 +178,7 @@ class _Search:
 
     def _visit_function(self, function: FunctionType) -> None:
         cells = cells_of(function).values()
-        contents = [cell.cell_contents for cell in cells if not _is_empty(cell)]
+        contents = [cell.cell_contents for cell in cells if not is_empty(cell)]
         scope = function.__globals__
         if is_library(scope.get("__name__")):  # a decorator leads on to the function that it wraps
             self.pending += (part for part in contents if is_a(part, (FunctionType, MethodType)))
@@ -204,7 +205,3 @@ class _Search:
 def _base_of(entries: Any) -> Any:
     """A subclass's own methods may build values, or refuse to store them."""
     return OrderedDict if is_a(entries, OrderedDict) else dict
-
-
-def _is_empty(cell: CellType) -> bool:
-    return cell == CellType()

@@ -28,6 +28,7 @@ from halfproof.lowering.references import (
     cells_of,
     globals_of,
     is_a,
+    is_empty,
     is_opaque,
     reachable,
     referents,
@@ -151,7 +152,7 @@ class _Copier:
         scope = dict(function.__globals__) if tied else function.__globals__
         cells, unfilled = [], []
         for cell in cells_of(function).values():
-            if cell != CellType() and id(cell.cell_contents) in self._tied:
+            if not is_empty(cell) and id(cell.cell_contents) in self._tied:
                 unfilled += [cell] * (id(cell) not in self._remade)
                 cell = self._remade.setdefault(id(cell), CellType())
             cells.append(cell)

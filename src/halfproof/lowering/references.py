@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import lru_cache, partial, partialmethod
 from types import (
     BuiltinMethodType,
@@ -82,7 +81,7 @@ def _referents(value: Any) -> Iterator[tuple[str, Any]]:
         return
     if is_a(value, FunctionType):
         for name, cell in cells_of(value).items():
-            with suppress(ValueError):  # not assigned yet
+            if not is_empty(cell):
                 yield f"'s {name}", cell.cell_contents
         yield from ((f"'s {name}", part) for name, part in globals_of(value).items())
         yield from (("'s defaults", part) for part in (value.__defaults__, value.__kwdefaults__))
@@ -109,6 +108,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 def cells_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def is_empty(cell: CellType) -> bool:
+    """Whether its variable is not assigned yet."""
+    return cell == CellType()
 
 
 def globals_of(function: FunctionType) -> dict[str, Any]:

@@ -23,10 +23,6 @@ class Relative:
 Limit = float | Relative
 
 
-def allowed_drop(limit: Limit, fp32: float) -> float:
-    return limit.share * fp32 if isinstance(limit, Relative) else limit
-
-
 def as_share(limit: Limit) -> float:
     """The limit for an unbounded metric, where only a relative one makes sense."""
     return limit.share if isinstance(limit, Relative) else limit
