@@ -39,6 +39,8 @@ class Audit:
             self.layers.setdefault(layer, set()).update(precisions)
         self.unknown |= other.unknown
         self.uncounted.update(other.uncounted)
+        for name, seconds in other.unseen_seconds.items():
+            self.unseen_seconds[name] = self.unseen_seconds.get(name, 0) + seconds
         self.equals_fp32 |= other.equals_fp32
 
     @property

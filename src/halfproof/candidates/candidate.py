@@ -30,6 +30,14 @@ class Prepared:
     lowering: Lowering | None = None  # if halfproof lowered it
     # For a runtime that tells what it executed. It takes a call's arguments, and makes that call.
     audit: Callable[..., Audit] | None = None
+    # Turns a function of the model into what stands in for `call`, if that takes more than `call`.
+    enter: Callable[[Call], Call] | None = None
+
+    def through(self, function: Call | None) -> Call:
+        """What runs `function(model, ...)` in place of forward."""
+        if function is None:
+            return self.call
+        return self.enter(function) if self.enter else partial(function, self.call)
 
 
 class Candidate:
@@ -107,7 +115,8 @@ class Candidate:
         for_inference(built)
         dtypes = (each.dtype for each in _weights(built) if each.is_floating_point())
         floats = (dtype for dtype in dtypes if dtype.itemsize > 1)  # FP8 only stores weights
-        return Prepared(partial(_with_inputs_cast, built, next(floats, torch.float32)), built)
+        cast = partial(partial, _with_inputs_cast, next(floats, torch.float32))
+        return Prepared(cast(built), built, enter=lambda function: cast(partial(function, built)))
 
 
 def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -119,7 +128,7 @@ def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
                 yield value
 
 
-def _with_inputs_cast(module: nn.Module, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+def _with_inputs_cast(dtype: torch.dtype, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     if dtype != torch.float32:
         args, kwargs = cast_floats((args, kwargs), dtype)
-    return module(*args, **kwargs)
+    return call(*args, **kwargs)

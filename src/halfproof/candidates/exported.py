@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -115,6 +115,12 @@ class _Call:
             fp32 = self._structure.to(self._device)(*args, **kwargs)
             self._structure = Structure(self._file, fp32, self._loaded.outputs, results)
         return self._structure.filled(results)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"an exported file can only be called as forward is, and has no {name}. Wrap it in an "
+            "hp.Candidate whose build returns something that has."
+        )
 
 
 def _gist(error: Exception) -> str:

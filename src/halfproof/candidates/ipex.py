@@ -31,5 +31,5 @@ class Ipex(Backend):
         if self.plan:
             raise UsageError("The ipex backend takes no plan: it converts every layer's weights.")
         ipex, dtype = import_module("intel_extension_for_pytorch"), self.precision.dtype
-        tuned = Lowering(ipex.optimize(model, dtype=dtype, inplace=True), dtype, "autocast").model
-        return Prepared(tuned, tuned)
+        tuned = Lowering(ipex.optimize(model, dtype=dtype, inplace=True), dtype, "autocast")
+        return Prepared(tuned.model, tuned.model, enter=tuned.in_place_of_forward)

@@ -21,4 +21,4 @@ class Native(Backend):
         if self.plan:
             lowering.lower_every_method()
             lowering.keep(self.plan.keep_fp32, self.plan.fp32_output)
-        return Prepared(model, model, lowering=lowering)
+        return Prepared(model, model, lowering=lowering, enter=lowering.in_place_of_forward)

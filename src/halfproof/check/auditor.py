@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,15 +53,30 @@ class Auditor:
     def audit(self, batch: Batch) -> Audit:
         runner = self.runner
         if runner.prepared.audit:
-            args, kwargs = batch.arguments(runner.device)
-            with runner.running():
-                audit = runner.prepared.audit(*args, **kwargs)
+            audit = self._told(batch, runner.prepared.audit)
             for name, spent in audit.unseen_seconds.items():
                 audit.uncounted[name] = round(multiply_adds_a_second(runner.device) * spent)
         else:
             audit = self._weighed(batch)
         if self._fp32 and is_unverified(runner.candidate, audit):
             audit.equals_fp32 = equals_fp32(self._fp32.runner.outputs(batch), runner.outputs(batch))
+        return audit
+
+    def _told(self, batch: Batch, tell: Callable[..., Audit]) -> Audit:
+        """What a runtime says of each call that it gets."""
+        runner, audit = self.runner, Audit()
+
+        def telling(*args: Any, **kwargs: Any) -> Any:
+            audit.merge(tell(*args, **kwargs))
+            return runner.prepared.call(*args, **kwargs)
+
+        if runner.call:
+            runner.outputs(batch)  # the runtime itself has the better error for a call that misfits
+        args, kwargs = batch.arguments(runner.device)
+        with runner.running():
+            if runner.call is None:
+                return tell(*args, **kwargs)
+            runner.call(telling, *args, **kwargs)
         return audit
 
     def _weighed(self, batch: Batch) -> Audit:
@@ -83,6 +98,7 @@ class Auditor:
         """What one pass did, and the seconds that went on work which cannot be counted."""
         runner = self.runner
         args, kwargs = batch.arguments(runner.device)
+        call = runner.prepared.through(runner.call)
         inputs = _of_kind(reachable((args, kwargs), ""), Tensor)
         self.trail.own(inputs)
         self._weights.take_inputs(inputs)
@@ -96,7 +112,7 @@ class Auditor:
             on_exit(counting.left),
         ):
             counting.unseen = UnseenTime()
-            outputs = runner.prepared.call(*args, **kwargs)
+            outputs = call(*args, **kwargs)
             with counting.unseen.paused():
                 parts = reachable(outputs, "")
         tensors = _of_kind(parts, Tensor)

@@ -47,7 +47,7 @@ def filled_caches(auditor: Auditor, batch: Batch, places: list[Place], has_run: 
     caches, runner = Caches(), auditor.runner
 
     # Taking a constant away could kill a thread that the model then waits for.
-    assigned = cache(partial(assigned_names, runner.model))
+    assigned = cache(partial(assigned_names, runner.model, runner.case_call))
 
     def was_read(value: Any) -> bool:
         """An array is read where the audit cannot see."""

@@ -36,7 +36,7 @@ class Instances:
         else:
             self.original, self._spare = None, [second, first]
             self._weights = {name: tensor.clone() for name, tensor in tensors.items()}
-        self.shared_places = shared_places(first, common)
+        self.shared_places = shared_places(first, [*common, case.call])
         self.size = sum(tensor.numel() for tensor in tensors.values())
 
     def fresh(self) -> nn.Module:

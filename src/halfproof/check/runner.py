@@ -15,6 +15,7 @@ from halfproof.check.shared_state import Side
 from halfproof.errors import SetupError, UsageError
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.runner import ModelCall
 
 NESTED_TENSOR_ADVICE = (
     "nn.TransformerEncoder turns a padding mask into a nested tensor, which fails under CPU "
@@ -41,28 +42,33 @@ class Runner:
     prepared: Prepared
     device: torch.device
     side: Side = field(default_factory=Side)
+    case_call: ModelCall | None = None
+    call: ModelCall | None = None  # what a pass runs, which the task makes of the case's call
+    reference: "Runner | None" = None
+    cache: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def model(self) -> nn.Module:
         """An empty one, for a candidate that is no module."""
         return _NO_MODULE if self.prepared.module is None else self.prepared.module
 
-    def ready(self, batch: Batch) -> Callable[[], Any]:
+    def ready(self, batch: Batch, call: ModelCall | None = None) -> Callable[[], Any]:
         """The call, with inputs of its own. Make it inside `running`."""
         args, kwargs = batch.arguments(self.device)
-        return partial(self.prepared.call, *args, **kwargs)
+        return partial(self.prepared.through(call or self.call), *args, **kwargs)
 
-    def outputs(self, batch: Batch) -> Any:
-        call = self.ready(batch)
+    def outputs(self, batch: Batch, call: ModelCall | None = None) -> Any:
+        ready = self.ready(batch, call)
         with self.running():
-            return call()
+            return ready()
 
     def read(self, task: Task, batch: Batch) -> Predictions:
-        outputs = self.outputs(batch)
         if self.candidate.is_reference:
-            return task.read(outputs, batch)
+            return task.run(self, batch)
         try:
-            return task.read(outputs, batch)
+            return task.run(self, batch)
+        except (CandidateError, SetupError):
+            raise
         except Exception as error:
             raise CandidateError(f"its outputs cannot be read as FP32's are: {error}") from error
 
@@ -80,7 +86,8 @@ class Runner:
             raise
         except Exception as error:
             module = self._raising_module(error)
-            whole = self.candidate.name if self.candidate.is_brought else "the model's own forward"
+            whole = "the case's call" if self.case_call else "the model's own forward"
+            whole = self.candidate.name if self.candidate.is_brought else whole
             raised = f"{f'module {module}' if module else whole} raised {type(error).__name__}"
             failure = CandidateError(f"{raised}: {error}", module, _advice(error))
             if self.candidate.is_reference:

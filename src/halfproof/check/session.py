@@ -47,6 +47,8 @@ class Session:
         self._provenance = Provenance(self._originals())
         self._caches = Caches()
         self._fp32_auditor: Auditor | None = None
+        self._reference: Runner | None = None
+        self._calls = case.call, case.task.watched_call(case.call)
 
     def prepared(self, candidate: Candidate) -> Prepared:
         # A lowered copy and its `forward` refer to each other, so only a collection frees them.
@@ -61,7 +63,8 @@ class Session:
 
     def runner(self, candidate: Candidate, prepared: Prepared | None = None) -> Runner:
         side = Side(self._places, self._caches.shared)
-        return Runner(candidate, prepared or self.prepared(candidate), self._device, side)
+        prepared = prepared or self.prepared(candidate)
+        return Runner(candidate, prepared, self._device, side, *self._calls, self._reference)
 
     def auditor(self, candidate: Candidate) -> Auditor:
         return Auditor(self.runner(candidate), self._provenance, self._fp32_auditor)
@@ -71,7 +74,8 @@ class Session:
         self._examine(auditor := self.auditor(Native(FP32)), first)
         self._fp32_auditor = auditor if self.variant.candidate.is_brought else None
         del auditor  # before another copy is made
-        return self.runner(Native(FP32))
+        self._reference = self.runner(Native(FP32))
+        return self._reference
 
     def _examine(self, auditor: Auditor, first: Batch) -> None:
         lazy = {

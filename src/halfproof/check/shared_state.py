@@ -112,10 +112,10 @@ def shared_places(model: nn.Module, common: Iterable[Any] = ()) -> list[Place]:
     return list(_searched(model, common).places.values())
 
 
-def assigned_names(model: nn.Module) -> set[str]:
+def assigned_names(model: nn.Module, call: Any = None) -> set[str]:
     """The globals, attributes and closures' variables that a call of the model may assign."""
     names = set()
-    for code in _searched(model, ()).code:
+    for code in _searched(model, [call]).code:
         for step in dis.get_instructions(code):
             if step.opname in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
                 names.add(step.argval)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -74,25 +75,29 @@ def _time(
         untimed = Outcome(Cause.NOT_TIMED, "timing is off, as under xdist or --benchmark-disable.")
         return SpeedResult(**result_fields(case, variant, untimed, audit))
 
-    examples = sum(batch.size for batch in batches)
+    examples, units = sum(batch.size for batch in batches), sum(map(case.task.units_in, batches))
+    size: dict[str, Any] = {"examples": examples, "unit": case.task.unit}
+    call = case.task.timed_call(case.call)
+
+    def pass_of(runner: Runner) -> Pass:
+        return Pass([partial(runner.ready, batch, call) for batch in batches], runner.running)
+
     if candidate.is_reference:
-        samples = time_alone(
-            Stopwatch(_pass(stock, batches), stock.device), 2 * _UNJUDGED_ROUNDS, budget
-        )
-        rate = examples / median(samples)
-        outcome = Outcome(None, f"the baseline runs {rate:,.1f} examples a second.")
+        samples = time_alone(Stopwatch(pass_of(stock), stock.device), 2 * _UNJUDGED_ROUNDS, budget)
+        rate = units / median(samples)
+        outcome = Outcome(None, f"the baseline runs {rate:,.1f} {case.task.unit} a second.")
         return SpeedResult(
             **result_fields(case, variant, outcome, audit),
-            examples=examples,
+            **size,
             throughput=Throughput(rate, rate, rate),
             samples=tuple(samples),
         )
 
-    own = _pass(session.runner(candidate), batches)
+    own = pass_of(session.runner(candidate))
     baseline = session.runner(candidate.baseline) if candidate.baseline else stock
 
     def against(rival: Runner, seconds: float) -> tuple[Outcome, Speedup, list[Timings]]:
-        pairs = race(_pass(rival, batches), own, stock.device, seconds)
+        pairs = race(pass_of(rival), own, stock.device, seconds)
         if not emulated:
             return judge_speed(pairs, min_speedup, _WIDEST_INTERVAL)
         speedup = Speedup(median_ratio(drawn := list(islice(pairs, _UNJUDGED_ROUNDS))))
@@ -114,23 +119,19 @@ def _time(
         outcome = _both(outcome, baseline.candidate.name, over_stock)
         stock_samples = [seconds for seconds, _ in pairs]
     elif baseline is not stock:
-        alone = Stopwatch(_pass(stock, batches), stock.device)
+        alone = Stopwatch(pass_of(stock), stock.device)
         stock_samples = time_alone(alone, _UNJUDGED_ROUNDS, budget / 5)
     fp32_samples = own_samples if candidate.precision == FP32 else baseline_samples
-    rates = (examples / median(s) for s in (stock_samples, fp32_samples, own_samples))
+    rates = (units / median(s) for s in (stock_samples, fp32_samples, own_samples))
     return SpeedResult(
         **result_fields(case, variant, outcome, audit),
-        examples=examples,
+        **size,
         throughput=Throughput(*rates),
         speedup=speedup,
         stock_speedup=stock_speedup,
         samples=own_samples,
         baseline_samples=baseline_samples,
     )
-
-
-def _pass(runner: Runner, batches: Sequence[Batch]) -> Pass:
-    return Pass([partial(runner.ready, batch) for batch in batches], runner.running)
 
 
 def _both(over_baseline: Outcome, baseline: str, over_stock: Outcome) -> Outcome:

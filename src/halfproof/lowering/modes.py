@@ -1,9 +1,11 @@
 """Makes a copy of a model run in low precision, keeping its class, names and attributes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from difflib import get_close_matches
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,10 +33,18 @@ class Lowering:
         self._lowers_every_method = False
         if self.dtype == torch.float32:
             return
-        forward = self._entry(model, "forward", self.dtype, self._copy).install()
+        self._forward = self._entry(model, "forward", self.dtype, self._copy).install()
         if mode != "autocast":
             self._cast_state(follow_from_pretrained(model, dtype) if mode == "pretrained" else {})
-            forward.is_transparent = False  # a method such as `sample` may hand it fresh FP32 noise
+
+    def in_place_of_forward(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        """`call(model, ...)`, under autocast or with its inputs cast, as forward would be.
+
+        A model that lowers its own methods ships with nothing round it, and so gets nothing.
+        """
+        if self.dtype == torch.float32 or self._lowers_every_method:
+            return partial(call, self.model)
+        return self._entry(_Calling(self.model, call), "forward", self.dtype, self._copy)
 
     def lower_every_method(self) -> ExitStack:
         """Lowers the other ways in: `encode`, `generate`, a submodule. Closing it undoes that."""
@@ -43,6 +53,9 @@ class Lowering:
             return undo
         self._lowers_every_method = True
         undo.callback(setattr, self, "_lowers_every_method", False)
+        if self._entry is CastInputs:  # a method such as `sample` may hand it fresh FP32 noise
+            self._forward.is_transparent = False
+            undo.callback(delattr, self._forward, "is_transparent")
         for module in self.model.modules() if self._entry is Autocast else ():
             stop_nesting(module, undo)
         for module in _callable_modules(self.model):
@@ -106,6 +119,12 @@ class Lowering:
                     if isinstance(tensor, nn.Parameter):
                         lowered[tensor] = nn.Parameter(lowered[tensor], tensor.requires_grad)
             _set_state(module, {name: lowered[tensor] for name, tensor in state.items()})
+
+
+class _Calling(nn.Module):
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.forward = model, partial(call, model)
 
 
 def own_floats(module: nn.Module) -> dict[str, Tensor]:

@@ -203,7 +203,7 @@ class AccuracyResult(Result):
 
 @dataclass(frozen=True)
 class Throughput:
-    """Examples a second. `fp32` is that of the same backend, or of the candidate's baseline."""
+    """Units a second. `fp32` is that of the same backend, or of the candidate's baseline."""
 
     native_fp32: Annotated[Number, Default(None)]
     fp32: Annotated[Number, Default(None)]
@@ -218,6 +218,7 @@ class SpeedResult(Result):
     kind: Literal["speed"] = "speed"
 
     examples: Annotated[Count, About("In one timed pass.")] = 0
+    unit: Annotated[str, About("What the throughput counts: examples, or tokens.")] = "examples"
     throughput: Throughput | None = None
     speedup: Annotated[
         Speedup | None, About("Over the same backend's FP32, or the candidate's baseline.")

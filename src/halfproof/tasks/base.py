@@ -17,6 +17,7 @@ from halfproof.tasks.batch import Batch
 from halfproof.tasks.examples import by_example, describe_change, peaks
 from halfproof.tasks.masks import masks_in, still_barred
 from halfproof.tasks.measures import MeasureAccumulator, measured_pairs
+from halfproof.tasks.runner import ModelCall, ModelRunner
 from halfproof.tensors import from_numpy, map_tensors, tensors_in
 
 IGNORED = -100
@@ -41,9 +42,11 @@ class Task:
     None is scored against FP32's own predictions.
 
     A task that keeps something else of each example overrides `read`, `pair` and `new_accumulator`.
+    One that needs more than a single call of the model overrides `run`.
     """
 
     metrics: Sequence[Metric] = ()
+    unit = "examples"  # what its speed is counted in
     _stakes: Sequence[float] | None = None
 
     def predictions(self, outputs: Any, batch: Batch) -> Any:
@@ -56,6 +59,20 @@ class Task:
     def describe(self, fp32: Any, low: Any, target: Any) -> str:
         """One changed example, for the list of the worst."""
         return describe_change(fp32, low, target)
+
+    def run(self, model: ModelRunner, batch: Batch) -> Predictions:
+        return self.read(model.outputs(batch), batch)
+
+    def watched_call(self, call: ModelCall | None) -> ModelCall | None:
+        """What is audited and profiled, given the case's call."""
+        return call
+
+    def timed_call(self, call: ModelCall | None) -> ModelCall | None:
+        return call
+
+    def units_in(self, batch: Batch) -> int:
+        """What the timed call makes of it."""
+        return batch.size
 
     def read(self, outputs: Any, batch: Batch) -> Predictions:
         """The part of the outputs that counts, with padding zeroed."""

@@ -11,6 +11,7 @@ from halfproof.errors import UsageError
 from halfproof.record.limits import require_positive
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.runner import ModelCall
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Case:
         Your own instance is never run or changed.
     data: batches of `(inputs, targets)`: a list, a DataLoader, or a function that returns them.
     reference: FP32's known scores. Without them, damaged weights pass at every precision.
+    call: `call(model, *args, **kwargs)` runs in place of forward, on both sides.
     timed_batches: how many of the first batches a speed check runs.
     skip_emulated: skip a precision that the hardware only emulates, as too slow for this model.
     example_text: gives the text of the example at a position in the data, for failure messages.
@@ -32,6 +34,7 @@ class Case:
     task: Task
     reference: Mapping[str, float] | None = None
     _: KW_ONLY
+    call: ModelCall | None = field(default=None, repr=False)
     timed_batches: int = 1
     skip_emulated: bool = False
     example_text: Callable[[int], str] | None = field(default=None, repr=False)
@@ -42,6 +45,12 @@ class Case:
             raise UsageError(f"A case's first argument is its name, not {self.name!r}.")
         if not isinstance(self.task, Task):
             raise UsageError(f"task must be one such as hp.Classification(), not {self.task!r}.")
+        is_bound = isinstance(getattr(self.call, "__self__", self.call), nn.Module)
+        if self.call is not None and (is_bound or not callable(self.call)):
+            raise UsageError(
+                f"{self.name}: call must be a function that takes the model first, as in "
+                "call=lambda model, x: model.encode(x)."
+            )
         if not isinstance(self.timed_batches, int) or self.timed_batches < 1:
             raise UsageError(f"timed_batches must be 1 or more, not {self.timed_batches!r}.")
         for metric, score in (self.reference or {}).items():

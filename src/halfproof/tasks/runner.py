@@ -1,0 +1,24 @@
+"""One side of a check, as a task sees it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from halfproof.tasks.batch import Batch
+
+ModelCall = Callable[..., Any]  # takes the model, and then a batch's arguments
+
+
+class ModelRunner(Protocol):
+    def outputs(self, batch: Batch, call: ModelCall | None = None) -> Any:
+        """What `call` returns at this side's precision. By default it is the case's, or forward."""
+
+    @property
+    def case_call(self) -> ModelCall | None: ...
+
+    @property
+    def reference(self) -> "ModelRunner | None":
+        """The FP32 side, unless this is it."""
+
+    @property
+    def cache(self) -> dict[Any, Any]:
+        """For what a task computes once with this side's model."""
