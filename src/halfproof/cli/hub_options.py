@@ -18,6 +18,7 @@ def add_hub_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--data", action="append", metavar="FILE", help="examples to judge on; repeat it to pool"
     )
+    group.add_argument("--task", help="the job to judge; default: from the model's configuration")
     group.add_argument(
         "--label-map",
         action="append",
@@ -51,6 +52,7 @@ def case_from_arguments(model: str, args: argparse.Namespace) -> Case:
     return hub_case(
         model,
         args.data,
+        task=args.task,
         label_map=",".join(args.label_map or ()),
         batch_size=args.batch_size,
         max_length=args.max_length,
@@ -62,7 +64,7 @@ def reproducing_arguments(args: argparse.Namespace) -> list[str]:
     """The options that were given, as unquoted words. Empty when there were none."""
     given = [("data", path) for path in args.data or ()]
     given += [("label_map", pairs) for pairs in args.label_map or ()]
-    given += [("batch_size", args.batch_size), ("max_length", args.max_length)]
+    given += [("task", args.task), ("batch_size", args.batch_size), ("max_length", args.max_length)]
     words = []
     for name, value in [*given, *given_read_options(args).items()]:
         if str(value).startswith("-"):  # or argparse would take it for an option

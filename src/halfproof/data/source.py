@@ -1,6 +1,7 @@
 """A data file's text, and the options for reading it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -87,6 +88,16 @@ class Source:
 
     def error(self, line: int, problem: str) -> UsageError:
         return UsageError(f"{self.path}, line {line}: {problem}")
+
+
+def open_sources(paths: Iterable[Path], options: ReadOptions) -> list[Source]:
+    sources: dict[str, Source] = {}
+    for path in paths:
+        source = Source.open(path, options)
+        # Counting examples twice would narrow the interval with no new evidence.
+        if (earlier := sources.setdefault(source.text, source)) is not source:
+            raise UsageError(f"{source.path} repeats {earlier.path}. Give each file once.")
+    return list(sources.values())
 
 
 def _read_bytes(path: Path) -> bytes:

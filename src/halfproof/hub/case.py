@@ -1,23 +1,18 @@
-"""A Hugging Face model and data files to a case."""
+"""A Hugging Face model and its data to cases."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from halfproof.data.examples import place
-from halfproof.data.read import read_labelled_texts, read_sentences, read_texts
-from halfproof.data.source import ReadOptions, Source
-from halfproof.errors import UsageError
-from halfproof.hub.batches import collate, group_by_length, timed_first
+from halfproof.data.source import ReadOptions
+from halfproof.errors import UsageError, require_one_of
 from halfproof.hub.checkpoint import Checkpoint
-from halfproof.hub.encoder import Encoded, Encoder
-from halfproof.hub.labels import match_classes, match_tags, parse_label_map
-from halfproof.hub.tasks import WindowedClassification, WindowedTagging
-from halfproof.tasks.base import Task
+from halfproof.hub.kind import Kind, Request
+from halfproof.hub.kinds import KINDS
+from halfproof.hub.labels import parse_label_map
 from halfproof.tasks.case import Case
-from halfproof.tasks.language_model import LanguageModel
 
 PathName = str | PathLike[str]
 
@@ -26,6 +21,7 @@ def hub_case(
     name_or_folder: PathName,
     data_paths: PathName | Iterable[PathName],
     *,
+    task: str | None = None,
     label_map: Mapping[Any, Any] | str | None = None,
     batch_size: int | None = None,
     max_length: int | None = None,
@@ -33,79 +29,79 @@ def hub_case(
     reference: Mapping[str, float] | None = None,
     **read_options: Any,
 ) -> Case:
-    """Loads a token classifier, a text classifier or a causal language model, and its data.
+    """Loads a model from the hub or a folder, and its data.
 
+    task: the job to judge. By default it follows from the model's configuration.
     label_map: renames the model's labels or the data's. `{"MISC": "O"}` drops a type.
     batch_size: by default, as many examples as fill 256 tokens.
     max_length: the tokens in one window. Longer examples take several.
     read_options: format, token_column, tag_column, tag_names, text_column, label_column,
         delimiter and encoding.
     """
+    options = {"label_map": label_map, "batch_size": batch_size, "max_length": max_length}
+    _, case = next(hub_cases(name_or_folder, data_paths, task=task, **options, **read_options))
+    return replace(case, name=name or case.name, reference=reference)
+
+
+def hub_cases(
+    name_or_folder: PathName,
+    data_paths: PathName | Iterable[PathName],
+    *,
+    task: str | None = None,
+    label_map: Any = None,
+    batch_size: Any = None,
+    max_length: Any = None,
+    **read_options: Any,
+) -> Iterator[tuple[str, Case]]:
+    """Each of the model's jobs, or the one that `task` names: its task, and its case."""
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"--batch-size must be 1 or more, not {batch_size}.")
     if isinstance(label_map, str):
         label_map = parse_label_map(label_map)
-    renames = {str(old): str(new) for old, new in (label_map or {}).items()}
-    sources = _open(data_paths, ReadOptions(**read_options))
-
     location = fspath(name_or_folder)
+    request = Request(
+        name=location,
+        paths=_paths(data_paths),
+        label_map={str(old): str(new) for old, new in (label_map or {}).items()},
+        batch_size=batch_size,
+        max_length=max_length,
+        read_options=ReadOptions(**read_options),
+    )
+    if not request.paths:
+        raise UsageError("There are no data files.")
     checkpoint = Checkpoint.find(
         str(Path(location).expanduser()) if location[:2] == "~/" else location
     )
-    causal = checkpoint.head == "CausalLM"
-    encoder = Encoder(checkpoint.tokenizer(), checkpoint.config, max_length, causal)
-    task, examples = _encode(checkpoint, encoder, sources, renames)
-    groups, timed_batches = timed_first(group_by_length(examples, batch_size))
-    # Padding on the left would move the positions that a tagger or a language model sees.
-    side = encoder.tokenizer.padding_side if checkpoint.config.model_type == "xlnet" else "right"
-    return Case(
-        name or location,
-        model=checkpoint.model(encoder.pad_id),
-        data=[collate(group, encoder.pad_id, side) for group in groups],
-        task=task,
-        reference=reference,
-        timed_batches=timed_batches,
-        example_text=partial(_describe, [each for g in groups for each in g], encoder, causal),
-    )
+    guesses = [kind for kind in KINDS if kind.recognises(checkpoint)]
+    kinds = _chosen(checkpoint, guesses, task)
+    _refuse_unread_options(kinds, request)
+    for kind in kinds:
+        # Baselines and waivers go by the name, so each job of a model has its own.
+        name = location if guesses[:1] in ([], [kind]) else f"{location}:{kind.task}"
+        yield kind.task, kind.build(checkpoint, replace(request, name=name))
 
 
-def _open(data_paths: PathName | Iterable[PathName], options: ReadOptions) -> list[Source]:
-    paths = [data_paths] if isinstance(data_paths, str | PathLike) else list(data_paths)
-    if not paths:
-        raise UsageError("There are no data files.")
-    sources: dict[str, Source] = {}
-    for path in paths:
-        source = Source.open(Path(path), options)
-        # Counting examples twice would narrow the interval with no new evidence.
-        if (earlier := sources.setdefault(source.text, source)) is not source:
-            raise UsageError(f"{source.path} repeats {earlier.path}. Give each file once.")
-    return list(sources.values())
+def _paths(given: PathName | Iterable[PathName]) -> list[Path]:
+    return [Path(path) for path in ([given] if isinstance(given, str | PathLike) else given)]
 
 
-def _encode(
-    checkpoint: Checkpoint, encoder: Encoder, sources: list[Source], renames: dict[str, str]
-) -> tuple[Task, Iterable[Encoded]]:
-    if checkpoint.head == "TokenClassification":
-        sentences = [sentence for source in sources for sentence in read_sentences(source)]
-        places = {tag: place(each) for each in reversed(sentences) for tag in each.tags}
-        labels = match_tags(checkpoint.labels, places, renames)
-        return WindowedTagging(labels.names), encoder.tagged(sentences, labels.ids)
-    if checkpoint.head == "SequenceClassification":
-        texts = [text for source in sources for text in read_labelled_texts(source)]
-        places = {text.label: place(text) for text in reversed(texts)}
-        labels = match_classes(checkpoint.labels, places, renames)
-        return WindowedClassification(labels.names), encoder.labelled(texts, labels.ids)
-    if renames:
-        raise UsageError(f"{checkpoint.name} is a language model. It has no labels to map.")
-    blocks = list(encoder.blocks([text for source in sources for text in read_texts(source)]))
-    if not blocks:
-        raise UsageError("No text has a second token to predict.")
-    return LanguageModel(shift=True), blocks
+def _chosen(checkpoint: Checkpoint, guesses: list[Kind], task: str | None) -> list[Kind]:
+    tasks = list(dict.fromkeys(kind.task for kind in KINDS))
+    if task is not None:
+        require_one_of("task", task, tasks)
+        return [next(kind for kind in guesses + KINDS if kind.task == task)]
+    if not guesses:
+        models = ", ".join(dict.fromkeys(kind.models for kind in KINDS))
+        raise UsageError(
+            f"{checkpoint.name} is a {checkpoint.architecture}. hf: recognises {models}. If it is "
+            f"one of those, give --task: {', '.join(tasks)}. Write an hp.Case for any other."
+        )
+    return guesses
 
 
-def _describe(stream: Sequence[Encoded], encoder: Encoder, causal: bool, position: int) -> str:
-    """Grouping by length loses the file's order, so the text comes with its place."""
-    example, source = stream[position], stream[position].source
-    if causal:
-        return f"{source.path.name}: {encoder.tokenizer.decode(example.windows[0])}"
-    return f"{source.path.name}:{source.line}: {source.text}"
+def _refuse_unread_options(kinds: list[Kind], request: Request) -> None:
+    read = {option for kind in kinds for option in kind.options}
+    for option in sorted({option for kind in KINDS for option in kind.options} - read):
+        if getattr(request, option) not in (None, {}, []):
+            flag = "--" + option.replace("_", "-")
+            raise UsageError(f"{flag} does not apply to the {kinds[0].task} of {kinds[0].models}.")

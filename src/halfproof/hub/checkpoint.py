@@ -5,15 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
-from torch import nn
 
 from halfproof.data.columns import listed
 from halfproof.errors import UsageError
-
-Head = Literal["TokenClassification", "SequenceClassification", "CausalLM"]
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,6 @@ class Checkpoint:
 
     name: str
     config: Any
-    head: Head
 
     @classmethod
     def find(cls, name: str) -> Self:
@@ -32,33 +28,43 @@ class Checkpoint:
 
         if not name or Path(name).is_file() or (name[0] in "./" and not Path(name).is_dir()):
             raise UsageError(f"{name!r} is neither a model's name nor a folder.")
-        with _loading(name):
+        with loading(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if getattr(config, "quantization_config", None):
             raise UsageError(f"{name} is quantized, so it has no FP32 baseline.")
-        return cls(name, config, _head(name, config))
+        return cls(name, config)
+
+    @property
+    def architecture(self) -> str:
+        return (self.config.architectures or ["model of no stated architecture"])[0]
 
     @property
     def labels(self) -> list[str]:
         return [str(label) for _, label in sorted(self.config.id2label.items())]
 
-    def tokenizer(self) -> Any:
+    def require_one_class(self) -> None:
+        problem = self.config.problem_type
+        if self.config.num_labels < 2 or problem not in (None, "single_label_classification"):
+            raise UsageError(
+                f"{self.name} does not pick one class of several. Write an hp.Case for it."
+            )
+
+    def tokenizer(self, **extra: Any) -> Any:
         from transformers import AutoTokenizer
 
-        # Byte-level tokenizers mark the start of a word by the space before it.
-        extra = {"add_prefix_space": True} if self.head == "TokenClassification" else {}
-        with _loading(self.name):
+        with loading(self.name):
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False, **extra)
         # Where the files are missing, transformers makes up an empty tokenizer.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise UsageError(f"{self.name} has no tokenizer. Save it with the model.")
         return tokenizer
 
-    def model(self, pad_id: int) -> nn.Module:
+    def model(self, head: str) -> Any:
+        """`head` ends the name of an Auto class, as `CausalLM` does."""
         import transformers
 
-        with _loading(self.name):
-            model, report = getattr(transformers, f"AutoModelFor{self.head}").from_pretrained(
+        with loading(self.name):
+            model, report = getattr(transformers, f"AutoModelFor{head}").from_pretrained(
                 self.name,
                 dtype=torch.float32,
                 trust_remote_code=False,
@@ -68,39 +74,11 @@ class Checkpoint:
             )
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f"{self.name} has no weights for {listed(missing)}.")
-        model.config.use_cache = False
-        model.config.pad_token_id = pad_id  # a decoder classifies at the last token before it
         return model.eval()
 
 
-def _head(name: str, config: Any) -> Head:
-    architecture = (config.architectures or ["model of no stated architecture"])[0]
-    if architecture.endswith("ForTokenClassification"):
-        return "TokenClassification"
-    if architecture.endswith("ForSequenceClassification"):
-        if config.num_labels < 2 or config.problem_type not in (
-            None,
-            "single_label_classification",
-        ):
-            raise UsageError(f"{name} does not pick one class of several. Write an hp.Case for it.")
-        return "SequenceClassification"
-    # XLM and XLNet end in LMHeadModel too, but see the token that they are to predict.
-    causal = config.model_type not in ("xlm", "xlnet", "flaubert") and _is_decoder(config)
-    if architecture.endswith(("ForCausalLM", "LMHeadModel")) and causal:
-        return "CausalLM"
-    raise UsageError(
-        f"{name} is a {architecture}. hf: takes token classification, text classification and "
-        "causal language models. Write an hp.Case for any other."
-    )
-
-
-def _is_decoder(config: Any) -> bool:
-    """The BERT family has a language model's head that is causal only on request."""
-    return "bert" not in config.model_type or getattr(config, "is_decoder", False)
-
-
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each file format and the hub's client raise their own kinds

@@ -1,0 +1,44 @@
+"""Token classifiers."""
+
+from typing import Any
+
+from halfproof.data.examples import place
+from halfproof.data.read import read_sentences
+from halfproof.data.source import open_sources
+from halfproof.hub.checkpoint import Checkpoint
+from halfproof.hub.encoder import Encoder
+from halfproof.hub.kind import Kind, Request
+from halfproof.hub.labels import match_tags
+from halfproof.hub.windowed import by_example, windowed_case
+from halfproof.tasks.base import Predictions
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.case import Case
+from halfproof.tasks.tagging import Tagging
+
+
+class WindowedTagging(Tagging):
+    """Lays a sentence's windows end to end, so a chunk that crosses two is scored whole."""
+
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
+        return super().read(by_example(outputs, batch, len(self.labels)), batch)
+
+
+def _case(checkpoint: Checkpoint, request: Request) -> Case:
+    sources = open_sources(request.paths, request.read_options)
+    # Byte-level tokenizers mark the start of a word by the space before it.
+    tokenizer = checkpoint.tokenizer(add_prefix_space=True)
+    encoder = Encoder(tokenizer, checkpoint.config, request.max_length, causal=False)
+    sentences = [sentence for source in sources for sentence in read_sentences(source)]
+    places = {tag: place(each) for each in reversed(sentences) for tag in each.tags}
+    labels = match_tags(checkpoint.labels, places, request.label_map)
+    examples, task = encoder.tagged(sentences, labels.ids), WindowedTagging(labels.names)
+    return windowed_case(checkpoint, request, "TokenClassification", encoder, examples, task)
+
+
+TAGGING = Kind(
+    task="tagging",
+    models="token classifiers",
+    recognises=lambda checkpoint: checkpoint.architecture.endswith("ForTokenClassification"),
+    build=_case,
+    options=("label_map", "max_length"),
+)
