@@ -64,19 +64,19 @@ class Auditor:
 
     def _told(self, batch: Batch, tell: Callable[..., Audit]) -> Audit:
         """What a runtime says of each call that it gets."""
-        runner, audit = self.runner, Audit()
+        runner, audit, call = self.runner, Audit(), batch.call or self.runner.call
 
         def telling(*args: Any, **kwargs: Any) -> Any:
             audit.merge(tell(*args, **kwargs))
             return runner.prepared.call(*args, **kwargs)
 
-        if runner.call:
+        if call:
             runner.outputs(batch)  # the runtime itself has the better error for a call that misfits
         args, kwargs = batch.arguments(runner.device)
         with runner.running():
-            if runner.call is None:
+            if call is None:
                 return tell(*args, **kwargs)
-            runner.call(telling, *args, **kwargs)
+            call(telling, *args, **kwargs)
         return audit
 
     def _weighed(self, batch: Batch) -> Audit:
@@ -98,7 +98,7 @@ class Auditor:
         """What one pass did, and the seconds that went on work which cannot be counted."""
         runner = self.runner
         args, kwargs = batch.arguments(runner.device)
-        call = runner.prepared.through(runner.call)
+        call = runner.prepared.through(batch.call or runner.call)
         inputs = _of_kind(reachable((args, kwargs), ""), Tensor)
         self.trail.own(inputs)
         self._weights.take_inputs(inputs)

@@ -9,12 +9,12 @@ import torch
 
 from halfproof.candidates.audit import Audit
 from halfproof.check.auditor import Auditor
-from halfproof.check.fingerprint import Fingerprint
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.shards import WHOLE, Shard
 from halfproof.tasks.accumulator import Accumulator, Pair
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.fingerprint import Fingerprint
 
 LISTED_EXAMPLES = 5
 # Auditing a batch costs a pass over it, so audits thin out as the data goes on.
@@ -59,7 +59,9 @@ class Compared:
         return torch.inf if self.nonfinite else self.pair.harm
 
     def describe(self) -> str:
-        return "the output is not finite" if self.nonfinite else self.pair.describe()
+        if self.nonfinite:  # a pair may know of a cause that lies outside the example
+            return getattr(self.pair, "fault", "") or "the output is not finite"
+        return self.pair.describe()
 
 
 def gather_evidence(
@@ -77,6 +79,10 @@ def gather_evidence(
     """
     evidence, position = Evidence(task.new_accumulator()), 0
     suspect: tuple[float, int, Batch, Predictions] | None = None
+    unaudited: list[Batch] = []
+    for other in task.other_batches():
+        evidence.fingerprint.add(other)
+        unaudited = unaudited or [other]
     for number, batch in enumerate(batches):
         evidence.fingerprint.add(batch)
         if not shard.owns(number):
@@ -87,7 +93,8 @@ def gather_evidence(
         try:
             # First, since it stops a model that would reach the original.
             if number in _AUDITED_BATCHES:
-                evidence.audit.merge(auditor.audit(batch))
+                for each in [batch] if number else [batch, *unaudited]:
+                    evidence.audit.merge(auditor.audit(each))
             examples = compare(task, batch, before, candidate)
         except CandidateError as error:
             evidence.error = error

@@ -55,7 +55,7 @@ class Runner:
     def ready(self, batch: Batch, call: ModelCall | None = None) -> Callable[[], Any]:
         """The call, with inputs of its own. Make it inside `running`."""
         args, kwargs = batch.arguments(self.device)
-        return partial(self.prepared.through(call or self.call), *args, **kwargs)
+        return partial(self.prepared.through(call or batch.call or self.call), *args, **kwargs)
 
     def outputs(self, batch: Batch, call: ModelCall | None = None) -> Any:
         ready = self.ready(batch, call)

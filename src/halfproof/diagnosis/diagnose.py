@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from halfproof.candidates.variant import Variant
 from halfproof.check.session import open_session, reason_to_skip_case, result_fields
@@ -104,6 +105,7 @@ class _Rounds:
         while samples and len(probes) < _MOST_ROUNDS:
             probes.insert(0, Probe(experiments.task, samples, self._tolerance(latest)))
             batches = [sample.batch for probe in probes for sample in probe.samples]
+            batches = [*islice(experiments.task.other_batches(), 1), *batches]
             profile = experiments.profile(batches)
             tree = experiments.tree(profile)
             search = Search(tree, lambda choice: self._experiment(choice, probes))

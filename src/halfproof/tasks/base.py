@@ -1,6 +1,6 @@
 """What every task provides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -62,6 +62,10 @@ class Task:
 
     def run(self, model: ModelRunner, batch: Batch) -> Predictions:
         return self.read(model.outputs(batch), batch)
+
+    def other_batches(self) -> Iterable[Batch]:
+        """What `run` also gives the model. The fingerprint covers all, and the audit the first."""
+        return ()
 
     def watched_call(self, call: ModelCall | None) -> ModelCall | None:
         """What is audited and profiled, given the case's call."""

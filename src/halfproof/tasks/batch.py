@@ -1,6 +1,6 @@
 """One batch of a case's data."""
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Batch:
     inputs: Any
     targets: Any
+    call: Callable[..., Any] | None = None  # runs it, in place of the case's call
 
     @classmethod
     def parse(cls, item: object) -> Self:
@@ -69,7 +70,7 @@ class Batch:
             targets = [self.targets[row] for row in index]
         else:
             targets = map_tensors(select, targets)
-        return Batch(map_tensors(select, self.inputs), targets)
+        return Batch(map_tensors(select, self.inputs), targets, self.call)
 
 
 def _lists_targets(targets: Any) -> bool:

@@ -11,7 +11,7 @@ from halfproof.errors import UsageError
 from halfproof.record.limits import require_positive
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.runner import ModelCall
+from halfproof.tasks.runner import ModelCall, require_call
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +45,7 @@ class Case:
             raise UsageError(f"A case's first argument is its name, not {self.name!r}.")
         if not isinstance(self.task, Task):
             raise UsageError(f"task must be one such as hp.Classification(), not {self.task!r}.")
-        is_bound = isinstance(getattr(self.call, "__self__", self.call), nn.Module)
-        if self.call is not None and (is_bound or not callable(self.call)):
-            raise UsageError(
-                f"{self.name}: call must be a function that takes the model first, as in "
-                "call=lambda model, x: model.encode(x)."
-            )
+        require_call(f"{self.name}: call", self.call)
         if not isinstance(self.timed_batches, int) or self.timed_batches < 1:
             raise UsageError(f"timed_batches must be 1 or more, not {self.timed_batches!r}.")
         for metric, score in (self.reference or {}).items():

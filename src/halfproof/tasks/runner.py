@@ -3,9 +3,21 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from torch import nn
+
+from halfproof.errors import UsageError
 from halfproof.tasks.batch import Batch
 
 ModelCall = Callable[..., Any]  # takes the model, and then a batch's arguments
+
+
+def require_call(name: str, call: object) -> None:
+    is_bound = isinstance(getattr(call, "__self__", call), nn.Module)
+    if call is not None and (is_bound or not callable(call)):
+        raise UsageError(
+            f"{name} must be a function that takes the model first, as in "
+            "lambda model, x: model.encode(x)."
+        )
 
 
 class ModelRunner(Protocol):

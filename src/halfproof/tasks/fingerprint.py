@@ -1,19 +1,19 @@
 """A short digest of a case's data, to tell a changed data set from a changed model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import sha256
 from typing import Any
 
 import torch
 
 from halfproof.tasks.batch import Batch
-from halfproof.tensors import tensors_in
+from halfproof.tensors import entries, tensors_in
 
 _BYTES = 8
 
 
 class Fingerprint:
-    """Covers the tensors of each example, and its target where that is a number or a label."""
+    """Covers each example's tensors and texts, and its target where that is a number or a label."""
 
     def __init__(self) -> None:
         self._sum = 0
@@ -44,8 +44,21 @@ def _example_digests(batch: Batch) -> Iterator[bytes]:
         )
         for digest, part in zip(digests, parts, strict=True):
             digest.update(part)
-    if isinstance(batch.targets, list):
-        for digest, target in zip(digests, batch.targets, strict=False):
-            if isinstance(target, int | str | list | tuple):
-                digest.update(ascii(target).encode())
+    for column in _listed(batch):
+        for digest, value in zip(digests, column, strict=False):
+            if isinstance(value, int | str | list | tuple) or _is_by_index(value):
+                digest.update(ascii(value).encode())
     return (digest.digest()[:_BYTES] for digest in digests)
+
+
+def _listed(batch: Batch) -> Iterator[list[Any]]:
+    """The lists that hold an item for each example: targets, and texts among the inputs."""
+    targets = batch.targets.values() if isinstance(batch.targets, Mapping) else [batch.targets]
+    yield from (part for part in targets if isinstance(part, list))
+    for _, part in entries(batch.inputs):
+        if isinstance(part, list) and all(isinstance(each, str) for each in part):
+            yield part
+
+
+def _is_by_index(value: Any) -> bool:
+    return isinstance(value, dict | set) and all(isinstance(key, int) for key in value)
