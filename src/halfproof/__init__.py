@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from halfproof.tasks.language_model import LanguageModel as LanguageModel
     from halfproof.tasks.matching import Matching as Matching
     from halfproof.tasks.outputs import Outputs as Outputs
+    from halfproof.tasks.ranking import Ranking as Ranking
+    from halfproof.tasks.retrieval import Retrieval as Retrieval
     from halfproof.tasks.tagging import Tagging as Tagging
 
 # Names load on first use: every pytest run imports this package, and torch takes seconds.
@@ -57,7 +59,9 @@ _HOMES = {
     "OpResult": "record.rows",
     "Outputs": "tasks.outputs",
     "Plan": "lowering.plan",
+    "Ranking": "tasks.ranking",
     "Relative": "record.limits",
+    "Retrieval": "tasks.retrieval",
     "SpeedResult": "record.rows",
     "Tagging": "tasks.tagging",
     "Task": "tasks.base",

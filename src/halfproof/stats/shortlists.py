@@ -1,0 +1,113 @@
+"""The head of a ranked list, and its metrics.
+
+Documents that tie share their places equally, as in scikit-learn. So the order in which a list
+happens to be stored, often with the right answer first, earns nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfproof.stats.metric import Floats, Metric
+
+Ids = NDArray[np.int64]
+Relevances = Mapping[int, float]  # of the relevant documents alone
+
+# FP32 scores two copies of a document this far apart, when they are padded or batched differently.
+_FP32_NOISE = 2e-6
+
+
+@dataclass(frozen=True, slots=True)
+class Shortlist:
+    """The top k, best first, and then any documents that are level with the last of them."""
+
+    ids: Ids
+    scores: Floats
+    k: int
+    listed: int  # how many documents it was drawn from
+
+    @classmethod
+    def of(cls, scores: NDArray[Any], k: int) -> Self:
+        """A score of -inf takes a document off the list, and so does NaN."""
+        ids = np.flatnonzero(scores > -np.inf)
+        scores, listed = np.nan_to_num(scores[ids]), len(ids)
+        if listed > k:
+            last = float(np.partition(scores, -k)[-k])
+            kept = scores >= last - _FP32_NOISE * abs(last)
+            ids, scores = ids[kept], scores[kept]
+        order = np.argsort(-scores, kind="stable")
+        return cls(ids[order], scores[order].astype(np.float64), k, listed)
+
+    def places(self) -> tuple[Ids, Ids]:
+        """For each document, how many score more than it, and how many at least as much."""
+        rising = -self.scores
+        return rising.searchsorted(rising, "left"), rising.searchsorted(rising, "right")
+
+
+def _ndcg(shortlist: Shortlist, relevances: Relevances) -> tuple[float, ...]:
+    if not relevances:
+        return _LEFT_OUT
+    best = sorted(relevances.values(), reverse=True)[: shortlist.k]
+    discounts = 1 / np.log2(np.arange(min(shortlist.k, max(shortlist.listed, len(best)))) + 2)
+    totals = np.append(0, discounts.cumsum())
+    first, last = shortlist.places()
+    shared = (totals.take(last, mode="clip") - totals.take(first, mode="clip")) / (last - first)
+    gains = [relevances.get(document, 0) for document in shortlist.ids.tolist()]
+    mean_gain = sum(relevances.values()) / max(shortlist.listed, len(relevances))
+    ideal = discounts[: len(best)] @ best
+    return _statistics(shared @ gains / ideal, mean_gain * totals[-1] / ideal)
+
+
+def _overlap(shortlist: Shortlist, fp32: Shortlist) -> tuple[float, ...]:
+    """The share of FP32's top k that is kept. Where FP32 is level, any of those documents will do.
+
+    Every order keeps the top k of a list that is no longer than that. There it is the mean over the
+    top 1, the top 2 and so on.
+    """
+    is_cut = len(fp32.ids) < fp32.listed
+    depths = np.array([fp32.k]) if is_cut else np.arange(1, min(fp32.k, fp32.listed) + 1)
+    cuts = fp32.scores[depths - 1, None]
+    noise = _FP32_NOISE * np.abs(cuts)
+    above, within = fp32.scores > cuts + noise, fp32.scores >= cuts - noise  # [depths, documents]
+    can_fail = within.sum(1) < fp32.listed
+    if not can_fail.any():
+        return _LEFT_OUT
+    depths, above, level = depths[can_fail], above[can_fail], (within & ~above)[can_fail]
+
+    def kept(inside: Floats) -> float:
+        stand_ins = np.minimum((inside * level).sum(1), depths - above.sum(1))
+        return float((((inside * above).sum(1) + stand_ins) / depths).mean())
+
+    _, ours, theirs = np.intersect1d(shortlist.ids, fp32.ids, True, return_indices=True)
+    first, last = (places[ours] for places in shortlist.places())
+    inside = np.zeros(above.shape)  # each document's chance of a place in the top so many
+    inside[:, theirs] = ((depths[:, None] - first) / (last - first)).clip(0, 1)
+    return _statistics(kept(inside), kept(depths[:, None] / fp32.listed))
+
+
+def _statistics(score: float, shuffled: float) -> tuple[float, ...]:
+    return score, 1, shuffled, (score - shuffled) ** 2
+
+
+# A query that no order could fail would only water down the others' drop.
+_LEFT_OUT = (0, 0, 0, 0)
+
+
+def _mean_over_queries(name: str, statistics: Any) -> Metric:
+    return Metric(
+        name,
+        statistics=statistics,
+        score=lambda total, queries, *_: total / np.maximum(queries, 1),
+        failed=lambda total, *rest: (0, *rest),
+        # What a random order can reach by luck: its mean, and three standard errors.
+        chance=lambda _, queries, shuffled, squares: (
+            (shuffled + 3 * squares**0.5) / max(queries, 1)
+        ),
+    )
+
+
+NDCG = _mean_over_queries("ndcg", _ndcg)
+OVERLAP = _mean_over_queries("overlap", _overlap)
