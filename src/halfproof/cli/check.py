@@ -51,10 +51,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("plans").add_argument
     add("--plan", metavar="FILE", help="keep the modules that this plan names in FP32")
-    add("--keep-fp32", action="append", default=[], metavar="MODULE", help="repeat it for more")
+    add(
+        "--keep-fp32",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="such as head or *.wo; repeat it for more",
+    )
     add("--fp32-output", action="append", default=[], metavar="MODULE", help="do not cast back")
     add("--diagnose", action="store_true", help="find what must stay in FP32, and why")
-    add("--save-plan", metavar="FILE", type=Path, help="where --diagnose writes its plan")
+    add("--save-plan", metavar="FILE", type=Path, help="for the plan found: .json, or .py for code")
     add(
         "--max-experiments", type=int, default=200, metavar="N", help="for --diagnose; default: 200"
     )
