@@ -18,11 +18,12 @@ from halfproof.tensors import tensors_in
 AutocastState = tuple[torch.dtype | None, bool]  # its dtype, and whether it is on
 
 _KEPT = "kept"
-_thread = threading.local()  # `inside` is the lowered copy that it is running, or _KEPT
+# `inside` is the lowered copy that it is running, or _KEPT. ship.py.jinja keeps the same.
+this_thread = threading.local()
 
 
 def inside_kept_module() -> bool:
-    return getattr(_thread, "inside", None) is _KEPT
+    return getattr(this_thread, "inside", None) is _KEPT
 
 
 class Lowered(Method):
@@ -38,7 +39,7 @@ class Lowered(Method):
         self.dtype, self.copy = dtype, copy
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inside = getattr(_thread, "inside", None)
+        inside = getattr(this_thread, "inside", None)
         if inside is _KEPT or (inside is self.copy and self.is_transparent):
             return self.call_wrapped(args, kwargs)
         first = next(chain(self.module.parameters(), tensors_in((args, kwargs))), None)
@@ -67,12 +68,12 @@ class Lowered(Method):
     def _inside(self, device: str, autocast: AutocastState | None) -> Iterator[None]:
         # Another method may change weights between passes, which autocast's cache would miss.
         cached = None if self.name == "forward" or torch.is_autocast_enabled(device) else False
-        before, _thread.inside = getattr(_thread, "inside", None), self.identity()
+        before, this_thread.inside = getattr(this_thread, "inside", None), self.identity()
         try:
             with torch.autocast(device, *autocast, cached) if autocast else nullcontext():
                 yield
         finally:
-            _thread.inside = before
+            this_thread.inside = before
 
     def _stepped(
         self, steps: Generator[Any, Any, Any], device: str, loan: Loan | None

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from halfproof.errors import UsageError
 from halfproof.lowering.encoders import leave_fast_path, stop_nesting
 from halfproof.lowering.forwards import Autocast, CastInputs, KeptInFp32
 from halfproof.lowering.methods import method_names
+from halfproof.lowering.patterns import resolve
 from halfproof.lowering.pretrained import follow_from_pretrained
 from halfproof.lowering.ties import Retying, Tie
 
@@ -65,14 +64,15 @@ class Lowering:
                     undo.callback(entry.install().remove)
         return undo
 
-    def keep(self, names: Collection[str], fp32_output: Collection[str] = ()) -> ExitStack:
+    def keep(self, keep_fp32: Collection[str], fp32_output: Collection[str] = ()) -> ExitStack:
         """Returns those modules to FP32. Closing the result undoes that."""
+        names = resolve(keep_fp32, fp32_output, self._modules)
         # Descendants are wrapped too: a ModuleList is never called, and a parent may reach past
         # its child. A module named itself goes by its own entry.
         output_dtypes = {}
         for name in sorted(names, key=len):
-            dtype = torch.float32 if name in fp32_output else self.dtype
-            output_dtypes.update(dict.fromkeys(self._named(name).modules(), dtype))
+            dtype = torch.float32 if names[name] else self.dtype
+            output_dtypes.update(dict.fromkeys(self._modules[name].modules(), dtype))
         # A plan is judged as Plan.apply ships it.
         undo = self.lower_every_method() if names else ExitStack()
         for name, module in self._modules.items():
@@ -102,13 +102,6 @@ class Lowering:
             if below := [tie for exact, tie in ties.items() if exact in held]:
                 for name in method_names(module):
                     undo.callback(Retying(module, name, below).install().remove)
-
-    def _named(self, name: str) -> nn.Module:
-        if name not in self._modules:
-            close = get_close_matches(name, self._modules, n=1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise UsageError(f"The plan keeps {name!r}, but the model has no such module.{hint}")
-        return self._modules[name]
 
     def _cast_state(self, exceptions: Mapping[Tensor, torch.dtype]) -> None:
         lowered: dict[Tensor, Tensor] = {}  # so that tied weights stay tied

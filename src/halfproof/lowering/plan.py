@@ -14,6 +14,8 @@ from halfproof.hardware.machine import DTYPES
 from halfproof.lowering import MODES
 from halfproof.lowering.copies import inference_copy
 from halfproof.lowering.modes import Lowering
+from halfproof.lowering.patterns import matches
+from halfproof.lowering.ship import source_of
 
 SCHEMA = 1
 PLANNED_PRECISIONS = ("bf16", "fp16")
@@ -22,7 +24,7 @@ _LARGEST_FILE = 10 * 2**20
 
 @dataclass(frozen=True)
 class Plan:
-    """Module names are those of `model.named_modules()`.
+    """Module names are those of `model.named_modules()`, or patterns such as `*.wo`.
 
     A kept module has its FP32 weights, runs with autocast off and upcasts its floating inputs.
     It casts its output back, unless it is also in `fp32_output`.
@@ -41,8 +43,9 @@ class Plan:
             if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
                 raise UsageError(f"{field} must be a list of module names, not {names!r}.")
             object.__setattr__(self, field, list(dict.fromkeys(names)))
-        if stray := [name for name in self.fp32_output if name not in self.keep_fp32]:
-            raise UsageError(f"fp32_output names {stray[0]!r}, which is not in keep_fp32.")
+        for name in self.fp32_output:
+            if name not in self.keep_fp32 and not any(matches(k, name) for k in self.keep_fp32):
+                raise UsageError(f"fp32_output names {name!r}, which is not in keep_fp32.")
 
     def apply(self, model: nn.Module) -> nn.Module:
         """A mixed-precision copy of the FP32 model. Call it with the same FP32 inputs."""
@@ -51,18 +54,26 @@ class Plan:
         lowering.keep(self.keep_fp32, self.fp32_output)
         return lowering.model
 
+    def to_python(self) -> str:
+        """Source that imports only torch. Its `prepare(model)` does in place what `apply` does."""
+        return source_of(self.precision, self.mode, self.keep_fp32, self.fp32_output)
+
     def to_dict(self) -> dict[str, Any]:
         return {"schema": SCHEMA, **asdict(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """As JSON, or as `to_python()` if the file's name ends in .py."""
+        text = self.to_python() if _is_python(path) else json.dumps(self.to_dict(), indent=2) + "\n"
         try:
-            Path(path).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+            Path(path).write_text(text, encoding="utf-8")
         except OSError as error:
             raise UsageError(f"Cannot write the plan {path}: {error}") from error
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
+            if _is_python(path):
+                raise UsageError("that is code to ship. Save the plan as .json to load it again.")
             if Path(path).stat().st_size > _LARGEST_FILE:
                 raise UsageError(f"a plan is at most {_LARGEST_FILE >> 20} MB.")
             return cls._from_dict(json.loads(Path(path).read_bytes()))
@@ -82,6 +93,10 @@ class Plan:
         if odd := sorted(set(stored) ^ {"schema", *keys}):
             raise UsageError(f"the key {odd[0]!r} is {'missing' if odd[0] in keys else 'unknown'}.")
         return cls(**{key: stored[key] for key in keys})
+
+
+def _is_python(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() == ".py"
 
 
 def require_plan_for(plan: object, precision: str, mode: str | None = None) -> None:

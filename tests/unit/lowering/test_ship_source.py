@@ -1,0 +1,288 @@
+"""What `Plan.to_python` writes does as `Plan.apply` does, bit for bit, or raises."""
+
+import ast
+import copy
+import inspect
+import random
+from collections import OrderedDict, UserDict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Barrier
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from specimens import SPECIMENS, WIDTH, Block
+from tiny_transformers import FAMILIES, IDS, PooledHead, llama, t5
+from torch import nn
+
+import halfproof as hp
+from halfproof.candidates.shipped import Shipped
+from halfproof.lowering import MODES
+from halfproof.lowering.patterns import matches
+from halfproof.tensors import tensors_in
+
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+both_modes = pytest.mark.parametrize("mode", ["cast", "autocast"])
+X = torch.linspace(-1, 1, 3 * WIDTH).view(3, WIDTH)
+
+
+def executed(plan):
+    exec(plan.to_python(), names := {})
+    return names
+
+
+def shipped(plan, model):
+    return executed(plan)["prepare"](copy.deepcopy(model))
+
+
+def assert_same(plan, model, use):
+    """Some plans make a model raise, such as an FP32 output that meets 16-bit weights."""
+    mine = shipped(plan, model)
+    with torch.no_grad():
+        try:
+            expected = use(plan.apply(model))
+        except RuntimeError as error:
+            with pytest.raises(type(error)):
+                use(mine)
+            return False
+        found = use(mine)
+    assert type(found) is type(expected)
+    found, expected = list(tensors_in(found)), list(tensors_in(expected))
+    assert expected
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, msg=str(plan))
+    return True
+
+
+def assert_same_for_random_plans(model, use, modes, count, seed):
+    draw, ran = random.Random(seed), 0
+    names = [name for name, _ in model.named_modules()]
+    patterns = sorted({f"*.{name.rpartition('.')[2]}" for name in names if "." in name})
+    for at in range(count):
+        kept = draw.sample(names, draw.randrange(4)) + draw.sample(patterns, draw.randrange(2))
+        outputs = [name for name in kept if draw.random() < 0.25]
+        plan = hp.Plan(draw.choice(["bf16", "fp16"]), modes[at % len(modes)], kept, outputs)
+        ran += assert_same(plan, model, use)
+    assert ran
+
+
+@pytest.mark.parametrize("name", [name for name in SPECIMENS if name != "dropout_left_on"])
+def test_random_plans_on_the_specimens(name):
+    inputs = SPECIMENS[name].batches()[0][0]
+    inputs = [each[:8] for each in tensors_in(inputs)]
+
+    def use(model):
+        return model(*inputs), model.features(*inputs), model.embed(inputs[0])
+
+    assert_same_for_random_plans(SPECIMENS[name].build(), use, ["autocast", "cast"], 6, name)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_plans_on_transformers_models(family):
+    build, inputs = FAMILIES[family]
+    torch.manual_seed(0)
+    assert_same_for_random_plans(build(), lambda model: model(**inputs), MODES, 6, family)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("build", "kept"), [(t5, ["*.wo"]), (llama, ["lm_head", "*.self_attn"])])
+def test_generate_with_a_cache_and_tied_weights(build, kept, mode):
+    model = build() if build is t5 else build(tie_word_embeddings=True)
+    options = {"max_new_tokens": 3, "use_cache": True, "output_logits": True}
+    plan = hp.Plan("fp16", mode, kept, kept[:1])
+    assert assert_same(
+        plan, model, lambda m: m.generate(IDS, **options, return_dict_in_generate=True)
+    )
+
+
+def test_a_head_beside_a_pretrained_model_stays_fp32_for_fp32_inputs():
+    model = PooledHead(llama(), nn.Linear(32, 3))
+    assert assert_same(plan := hp.Plan("bf16", "pretrained"), model, lambda m: m(IDS))
+    assert shipped(plan, model).inner.config.dtype == torch.bfloat16
+
+
+RIGHT = torch.arange(6) >= torch.tensor([[3], [6], [1]])
+
+
+@pytest.mark.parametrize("mask", [RIGHT, RIGHT.flip(1), RIGHT * -0.5, None])
+@pytest.mark.parametrize("mask_check", [True, False])
+def test_random_plans_on_pytorchs_encoder(mask, mask_check):
+    torch.manual_seed(0)
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), torch.randn(3, 6, 16)
+    model = nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), mask_check=mask_check)
+
+    def use(model):
+        with torch.enable_grad():
+            tracked = model(x, src_key_padding_mask=mask)
+        return model(x, src_key_padding_mask=mask), tracked
+
+    assert_same_for_random_plans(model, use, ["autocast", "cast"], 10, mask_check)
+
+
+Two = namedtuple("Two", "first second")
+
+
+@dataclass
+class Box:
+    value: torch.Tensor
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(WIDTH, WIDTH), function
+
+    def forward(self, *args):
+        return self.function(self, *args)
+
+    def weight(self):
+        return self.linear.weight.T
+
+
+def nested(module, x):
+    y = module.linear(x)
+    return {"a": [Two(y, x), None], "b": Box(y + 1), "c": OrderedDict(d=UserDict(e=y.argmax()))}
+
+
+def changes_its_arguments(module, x, stack, notes):
+    x[0] = module.linear(x)[1]
+    stack.append(stack[0] / 3)
+    notes.update(last=notes.pop("first") / 3)
+    return x, stack, notes
+
+
+@both_modes
+@pytest.mark.parametrize("kept", [[], ["0"], ["0.linear"]])
+def test_nested_outputs_changed_arguments_and_getters(mode, kept):
+    def changed(model):
+        arguments = X.half(), [X.bfloat16()], UserDict(first=X.clone())
+        return model[0](*arguments), arguments, model[0].weight()
+
+    plan = hp.Plan("bf16", mode, kept)
+    assert assert_same(plan, nn.Sequential(Calls(nested)), lambda model: model(X))
+    assert assert_same(plan, nn.Sequential(Calls(changes_its_arguments)), changed)
+
+
+def test_code_that_switches_autocast_off_keeps_it_off_and_a_callers_does_not():
+    def delicate(module, x):
+        with torch.autocast("cpu", enabled=False):
+            return module.linear(x)
+
+    model = shipped(hp.Plan("bf16"), Calls(delicate))
+    with torch.autocast("cpu", enabled=False):
+        assert (model(X).dtype, model.linear(X).dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_one_thread_in_a_kept_module_does_not_keep_anothers_work():
+    both_inside = Barrier(2, timeout=30)
+    model = nn.Sequential(
+        Calls(lambda module, x: (both_inside.wait(), both_inside.wait())), Block()
+    )
+    model = shipped(hp.Plan("bf16", "autocast", ["0"]), model)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model[0], X)
+        both_inside.wait()
+        dtype = model[1].up(X).dtype
+        both_inside.wait()
+    assert dtype == torch.bfloat16
+
+
+@both_modes
+def test_the_prepared_model_can_be_copied_compiled_and_exported(mode):
+    plan, original = hp.Plan("bf16", mode, ["1.up"]), nn.Sequential(Block(), Block())
+    model, expected = shipped(plan, original), plan.apply(original)(X)
+    torch.compiler.reset()
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(X), expected)
+    assert torch.equal(torch.export.export(model, (X,)).module()(X), expected)
+    assert inspect.signature(model.forward) == inspect.signature(original.forward)
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(model[0].up.weight)
+    assert torch.equal(twin(X), expected)
+
+
+def tied():
+    model = nn.Sequential(nn.Embedding(9, 4, max_norm=0.1), nn.Linear(4, 9))
+    model[1].weight = model[0].weight
+    return model
+
+
+class OwnEncoder(nn.TransformerEncoder):
+    def forward(self, x):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "kept", "inputs", "complaint"),
+    [
+        (Calls(lambda module, x: (row for row in x)), [], [X], "is a generator"),
+        (Calls(lambda module, box: setattr(box, "value", 0)), [], [Box(X)], "changed its Box"),
+        (Calls(lambda module, x, row: row.zero_()), [], [X, X[0]], "shares memory"),
+        (tied(), ["1"], [torch.arange(3)], "tied weight"),
+        (Block(), ["upp"], [], "no module 'upp'"),
+        (Block(), ["up", "*.wo"], [], r"no module '\*.wo'"),
+        (Block().half(), [], [], "in FP32"),
+        (
+            OwnEncoder(nn.TransformerEncoderLayer(4, 2, batch_first=True), 1),
+            ["layers"],
+            [],
+            "enable_nested_tensor=False",
+        ),
+    ],
+)
+def test_what_it_cannot_reproduce_raises(model, kept, inputs, complaint):
+    with pytest.raises((RuntimeError, ValueError), match=complaint):
+        shipped(hp.Plan("bf16", "cast", kept), model)(*inputs)
+
+
+def test_a_pretrained_model_with_other_layers_raises():
+    model = t5()
+    model.lm_head = nn.Sequential(model.lm_head)
+    with pytest.raises(ValueError, match="differs from its configuration"):
+        shipped(hp.Plan("fp16", "pretrained"), model)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kept", [[], ["a"], ["*.a"]])
+def test_it_imports_only_torch_and_uses_all_that_it_defines(mode, kept):
+    source = hp.Plan("bf16", mode, kept).to_python()
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    assert imports == ["import torch"]
+    assert {node.name for node in nodes if isinstance(node, ast.FunctionDef)} - used == {"prepare"}
+    assert max(map(len, source.splitlines())) <= 100
+
+
+@pytest.mark.parametrize(
+    "name", ['\'"""\\', "a\nimport os", "{{ 1 }}{% x %}", "\0\u202e\ud800é", "*", "[a]?", "#\r"]
+)
+def test_a_modules_name_stays_text(name, tmp_path):
+    plan, model = hp.Plan("bf16", "cast", [name]), nn.Sequential(OrderedDict({name: Block()}))
+    model.append(Block())
+    plan.save(tmp_path / "ship.py")
+    assert (tmp_path / "ship.py").read_text("ascii") == plan.to_python()
+    assert executed(plan)["KEEP_FP32"] == [name]
+    assert [block.up.weight.itemsize for block in shipped(plan, model)] == [4, 2]
+    assert assert_same(plan, model, lambda model: model(X))
+
+
+ITS_MATCHES = executed(hp.Plan("bf16", keep_fp32=["*"]))["matches"]
+
+
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given(st.text("a.[?***", max_size=5).filter(lambda text: "*" in text), st.text("a.[?", max_size=4))
+def test_its_patterns_match_what_a_plans_do(pattern, name):
+    assert ITS_MATCHES(pattern, name) == matches(pattern, name)
+
+
+def test_the_code_itself_is_judged_as_its_plan_is():
+    specimen = SPECIMENS["ffn_overflow"]
+    case = hp.Case("ffn", specimen.build, specimen.batches()[:4], hp.Classification())
+    for kept, verdict in ([], "fail"), (["layers"], "pass"):
+        plan = hp.Plan("fp16", "cast", kept)
+        code, applied = (
+            hp.check_accuracy(case, Shipped(plan)),
+            hp.check_accuracy(case, "fp16", plan=plan),
+        )
+        assert (code.verdict, code.metrics, code.audit) == (verdict, applied.metrics, applied.audit)
