@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from halfproof.tasks.base import Task as Task
     from halfproof.tasks.case import Case as Case
     from halfproof.tasks.classification import Classification as Classification
+    from halfproof.tasks.generation import Generation as Generation
     from halfproof.tasks.language_model import LanguageModel as LanguageModel
     from halfproof.tasks.matching import Matching as Matching
     from halfproof.tasks.outputs import Outputs as Outputs
@@ -53,6 +54,7 @@ _HOMES = {
     "Classification": "tasks.classification",
     "Diagnosis": "diagnosis.findings",
     "Finding": "operators.activation",
+    "Generation": "tasks.generation",
     "LanguageModel": "tasks.language_model",
     "Matching": "tasks.matching",
     "Metric": "stats.metric",

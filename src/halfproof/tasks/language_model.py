@@ -12,10 +12,16 @@ from halfproof.errors import UsageError
 from halfproof.tasks.base import IGNORED, Predictions, Task, logits, target_ids
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.losses import LossAccumulator, LossPair
+from halfproof.tasks.next_token import blocks, divergence
+from halfproof.tasks.runner import ModelRunner
 from halfproof.tensors import tensors_in
 
-# Logits are widened to FP32 this many at a time, which bounds memory and stays in cache.
-_BLOCK = 1 << 19
+
+class _Losses(list[Tensor]):
+    """`kl` and `same_top` are summed over each example, where FP32's logits were still at hand."""
+
+    kl: Tensor
+    same_top: Tensor
 
 
 class LanguageModel(Task):
@@ -27,6 +33,21 @@ class LanguageModel(Task):
 
     def __init__(self, *, shift: bool | None = None) -> None:
         self.shift = shift
+
+    def run(self, model: ModelRunner, batch: Batch) -> Predictions:
+        """FP32's logits are large, so they are kept only until the other side has run the batch."""
+        model.cache.pop(self, None)
+        outputs = model.outputs(batch)
+        read, scores = _Losses(self.read(outputs, batch)), logits(outputs)
+        read.kl = read.same_top = torch.full((len(scores),), torch.nan)
+        if model.reference is None:
+            model.cache[self] = batch.inputs, scores
+            return read
+        inputs, fp32 = model.reference.cache.pop(self, (None, None))
+        if inputs is batch.inputs and fp32.shape == scores.shape:
+            counted, found = read[1] > 0, divergence(fp32.flatten(0, 1), scores.flatten(0, 1))
+            read.kl, read.same_top = (x.view_as(counted).where(counted, 0).sum(1) for x in found)
+        return read
 
     def read(self, outputs: Any, batch: Batch) -> Predictions:
         """Each position's loss, the loss of guessing, and its least and greatest logit."""
@@ -42,10 +63,10 @@ class LanguageModel(Task):
         if _repeats_input(targets, batch) if self.shift is None else self.shift:
             targets = F.pad(targets[:, 1:], (0, 1), value=IGNORED)
 
-        rows = max(_BLOCK // vocabulary, 1) if scores.is_cpu else 1024
-        wanted = targets.flatten().to(scores.device)
-        blocks = zip(scores.flatten(0, 1).split(rows), wanted.split(rows), strict=True)
-        losses = torch.cat([F.cross_entropy(x.float(), y, reduction="none") for x, y in blocks])
+        parts = blocks(scores.flatten(0, 1))
+        wanted = targets.flatten().to(scores.device).split(len(parts[0]))
+        pairs = zip(parts, wanted, strict=True)
+        losses = torch.cat([F.cross_entropy(x.float(), y, reduction="none") for x, y in pairs])
         counted = targets != IGNORED
         extremes = torch.stack([scores.amin(2), scores.amax(2)], 2).float().cpu()
         return [
@@ -54,15 +75,12 @@ class LanguageModel(Task):
             extremes.where((real | counted)[..., None], 0),
         ]
 
-    def pair(self, fp32: Predictions, low: Predictions, batch: Batch) -> list[LossPair | None]:
+    def pair(self, fp32: Predictions, low: Any, batch: Batch) -> list[LossPair | None]:
         guessing = fp32[1]
         columns = (fp32[0].double(), low[0].double(), guessing.double(), guessing > 0)
-        return [
-            LossPair(before, after, guess, tokens) if tokens else None
-            for before, after, guess, tokens in zip(
-                *(column.sum(1).tolist() for column in columns), strict=True
-            )
-        ]
+        sums = *(column.sum(1) for column in columns), low.kl, low.same_top
+        pairs = map(LossPair, *(column.tolist() for column in sums))
+        return [pair if pair.tokens else None for pair in pairs]
 
     def new_accumulator(self) -> LossAccumulator:
         return LossAccumulator()
@@ -70,9 +88,8 @@ class LanguageModel(Task):
 
 def _repeats_input(targets: Tensor, batch: Batch) -> bool:
     counted, inputs = targets != IGNORED, batch.inputs
-    if isinstance(
-        inputs, Mapping
-    ):  # an encoder-decoder is given its targets, and shifts them itself
+    # An encoder-decoder is given its targets, and shifts them itself.
+    if isinstance(inputs, Mapping):
         inputs = [value for key, value in inputs.items() if key != "labels"]
     return any(
         ids.shape == targets.shape and torch.equal(ids.cpu()[counted].long(), targets[counted])

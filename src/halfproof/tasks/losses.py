@@ -25,6 +25,8 @@ class LossPair:
     low: float
     guessing: float
     tokens: int
+    kl: float
+    same_top: float  # the tokens for which the two rank the same one first
 
     @property
     def changed(self) -> bool:
@@ -46,29 +48,39 @@ class LossPair:
 class LossAccumulator(Accumulator[LossPair]):
     def __init__(self) -> None:
         self.fp32, self.low, self.tokens = array("d"), array("d"), array("d")
-        self._guessing = 0.0
+        self._guessing, self._kl, self._same_top = 0.0, array("d"), 0.0
 
     def add(self, pair: LossPair) -> None:
         self.fp32.append(pair.fp32)
         self.low.append(pair.low)
         self.tokens.append(pair.tokens)
         self._guessing += pair.guessing
+        self._kl.append(pair.kl)
+        self._same_top += pair.same_top
 
     def merge(self, other: Self) -> None:
         self.fp32 += other.fp32
         self.low += other.low
         self.tokens += other.tokens
         self._guessing += other._guessing
+        self._kl += other._kl
+        self._same_top += other._same_top
 
     def judge(self, limit: Limit) -> Judgement:
         share, columns = as_share(limit), np.array([self.fp32, self.low, self.tokens])
         fp32, low, tokens = columns[:, np.lexsort(columns)]  # the sums round alike in any order
         before, after = _exp(fp32.sum() / tokens.sum()), _exp(low.sum() / tokens.sum())
         score = Score(before, after, before - after, limit=share * before, higher_is_better=False)
+        kl, same_top = (float(x / tokens.sum()) for x in (np.sort(self._kl).sum(), self._same_top))
+        reported = {
+            "kl": Score(0.0, kl, -kl, higher_is_better=False),
+            "same_top_token": Score(1.0, same_top, 1 - same_top),
+        }
         evidence = f"perplexity went from {before:.4f} to {after:.4f}."
         if len(tokens) < _FEWEST_EXAMPLES:
             reason = f"{evidence} An interval needs {_FEWEST_EXAMPLES} examples, not {len(tokens)}."
-            return Judgement(Outcome(Cause.TOO_FEW_EXAMPLES, reason), {"perplexity": score})
+            outcome = Outcome(Cause.TOO_FEW_EXAMPLES, reason)
+            return Judgement(outcome, {"perplexity": score, **reported})
 
         with np.errstate(invalid="ignore"):  # non-finite losses have a cause of their own
             interval = mean_interval(low - fp32, tokens)
@@ -81,7 +93,7 @@ class LossAccumulator(Accumulator[LossPair]):
             outcomes.append(
                 at_chance(f"FP32's perplexity of {before:.4f} is no better than chance")
             )
-        return Judgement(most_serious(outcomes, len(tokens)), {"perplexity": score})
+        return Judgement(most_serious(outcomes, len(tokens)), {"perplexity": score, **reported})
 
 
 def _exp(exponent: float) -> float:
