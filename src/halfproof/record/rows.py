@@ -248,6 +248,9 @@ class OpResult(Result):
     op: Literal["activation", "convolution", "gemm"]
     shape: Annotated[dict[str, Any] | None, About("As `halfproof ops --list` gives it.")] = None
     kernel: Annotated[str | None, About("What ran.")] = None
+    algorithm: Annotated[str | None, About("The cuDNN algorithm that was pinned and ran.")] = None
+    unpinned_kernel: Annotated[str | None, About("What PyTorch runs in place of that.")] = None
+    unpinned_gflops: Annotated[Finite | None, About("The rate of PyTorch's own choice.")] = None
 
     errors: Annotated[dict[str, Worst], About("By direction.")] = field(default_factory=dict)
     findings: Annotated[tuple[str, ...], About("Known faults that showed, and passed.")] = ()
