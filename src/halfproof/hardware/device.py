@@ -36,3 +36,7 @@ class Device(ABC):
             return clock() - start
 
         return stop
+
+    def without_host_time(self, call: Callable[[], object]) -> tuple[Callable[[], object], int]:
+        """A function that runs the call's kernels alone, and how many times over it runs them."""
+        return call, 1
