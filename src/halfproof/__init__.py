@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from halfproof.tasks.ranking import Ranking as Ranking
     from halfproof.tasks.retrieval import Retrieval as Retrieval
     from halfproof.tasks.tagging import Tagging as Tagging
+    from halfproof.tasks.transcription import Transcription as Transcription
 
 # Names load on first use: every pytest run imports this package, and torch takes seconds.
 _HOMES = {
@@ -67,6 +68,7 @@ _HOMES = {
     "SpeedResult": "record.rows",
     "Tagging": "tasks.tagging",
     "Task": "tasks.base",
+    "Transcription": "tasks.transcription",
     "Trial": "plugin.trial",
     "UsageError": "errors",
     "capture_ops": "operators.capture",

@@ -67,7 +67,7 @@ def accuracy_result(
         fields = result_fields(case, variant, stopped)
         return AccuracyResult(**fields, module=module, fallbacks=fallbacks)
     if not evidence.examples:
-        raise UsageError("No example has a target: they are all -100.")
+        raise UsageError("No example has a target: they are all -100, None or NaN.")
 
     finding = judge_accuracy(evidence.accumulator, max_drop, case.reference)
     outcomes = _nonfinite(evidence), judge_share(variant.candidate, evidence.audit), finding.outcome

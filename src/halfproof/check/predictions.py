@@ -1,7 +1,7 @@
 """One pass over the data, with both precisions on each batch, so no shuffle can unpair them."""
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from halfproof.candidates.audit import Audit
 from halfproof.check.auditor import Auditor
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.shards import WHOLE, Shard
+from halfproof.errors import UsageError
 from halfproof.tasks.accumulator import Accumulator, Pair
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
@@ -83,7 +84,7 @@ def gather_evidence(
     for other in task.other_batches():
         evidence.fingerprint.add(other)
         unaudited = unaudited or [other]
-    for number, batch in enumerate(batches):
+    for number, batch in enumerate(_labelled_alike(task, batches)):
         evidence.fingerprint.add(batch)
         if not shard.owns(number):
             continue
@@ -119,6 +120,19 @@ def gather_evidence(
     if suspect and not repeats(suspect[3], fp32.read(task, suspect[2])):
         evidence.unrepeatable_batch = suspect[1]
     return evidence
+
+
+def _labelled_alike(task: Task, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """One score cannot mix agreement with FP32 and accuracy on targets."""
+    firsts: dict[bool | None, int] = {}
+    for number, batch in enumerate(batches):
+        firsts.setdefault(task.has_targets(batch), number)
+        if True in firsts and False in firsts:
+            raise UsageError(
+                f"Batch {firsts[True]} has targets, and batch {firsts[False]} has none. Give "
+                "targets for every batch or for none, or make a case of each part."
+            )
+        yield batch
 
 
 def compare(

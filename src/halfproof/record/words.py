@@ -18,8 +18,11 @@ from halfproof.record.rows import (
 from halfproof.record.verdicts import RED, Verdict
 
 UNVERIFIED = "not verified"
-_METRIC_NAMES = {"f1": "F1 score", ERROR: "Relative error"} | {
-    name: name.capitalize() for name in ("accuracy", "precision", "recall", "perplexity")
+_METRIC_NAMES = {
+    **{"f1": "F1 score", "ndcg": "nDCG", ERROR: "Relative error"},
+    **{name: name.upper() for name in ("mae", "rmse", "wer", "kl")},
+    **{name: name.capitalize() for name in ("accuracy", "precision", "recall", "perplexity")},
+    **{name: name.capitalize() for name in ("agreement", "overlap")},
 }
 
 

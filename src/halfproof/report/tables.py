@@ -190,7 +190,8 @@ def _classes(title: str, classes: Sequence[tuple[AccuracyResult, str]]) -> Table
         ]
 
     sides = [f"{side} P / R / F1" for side in ("FP32", _side(classes[0][0]))]
-    headers = ["", "Configuration", "Gold", *sides, "F1 diff"]
+    count = "FP32's answers" if "agreement" in classes[0][0].metrics else "Gold"
+    headers = ["", "Configuration", count, *sides, "F1 diff"]
     return Table(title, headers, [line(*each) for each in classes])
 
 

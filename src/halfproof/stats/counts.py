@@ -34,6 +34,13 @@ PRECISION = _on_counts("precision", lambda correct, predicted, gold: _ratio(corr
 RECALL = _on_counts("recall", lambda correct, predicted, gold: _ratio(correct, gold))
 F1 = _on_counts("f1", lambda correct, predicted, gold: _ratio(2 * correct, predicted + gold))
 ACCURACY = _on_counts("accuracy", RECALL.score)
+# FP32's labels are the gold ones. A label that is lost, invented or changed costs one.
+AGREEMENT = Metric(
+    "agreement",
+    statistics=lambda low, fp32: (count_matches(low, fp32)[0], max(len(low), len(fp32))),
+    score=lambda same, labels: 1 - _ratio(labels - same, labels),
+    failed=lambda same, labels: (0, labels),
+)
 
 
 def count_interval(counts: PairedCounts, metric: Metric, comparisons: int = 1) -> Interval | None:

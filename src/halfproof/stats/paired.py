@@ -49,7 +49,9 @@ def paired_interval(
     weights = np.ones(len(fp32)) if weights is None else weights
     fp32_total, low_total = weights @ fp32, weights @ low
     shares = metric.harm(low_total - low + fp32, low_total)
-    stakes = metric.harm(fp32_total, fp32_total - fp32 + metric.if_failed(fp32)).clip(min=0)
+    stakes = metric.harm(fp32_total, fp32_total - fp32 + metric.if_failed(fp32))
+    # What FP32 does to one example beyond failing it, such as a loop, could happen to another.
+    overrun, stakes = float(-stakes.min()), stakes.clip(min=0)
     if not stakes.any():
         return None
     spread, skew = float(weights @ shares**2), float(weights @ shares**3)
@@ -67,7 +69,7 @@ def paired_interval(
         return drop + margin + skew_weight * (skew + unseen**3) / variance
 
     typical = float(weights @ stakes**3 / (weights @ stakes**2))
-    worst = typical if is_bounded else max(typical, float(shares.max()))
+    worst = typical if is_bounded else max(typical, float(shares.max()), overrun)
     return Interval(drop, bound(-typical), bound(worst), int(weights.sum()), spread, worst)
 
 

@@ -21,6 +21,7 @@ from halfproof.tasks.runner import ModelCall, ModelRunner
 from halfproof.tensors import from_numpy, map_tensors, tensors_in
 
 IGNORED = -100
+UNLABELLED = -1  # a place that counts, and has no label
 
 # The values that a task judges: CPU tensors, with one row for each example.
 # A tensor with a single row belongs to the whole batch.
@@ -38,7 +39,7 @@ class Task:
     """Subclass this to judge by your own `metrics`, each of which is held to the limit.
 
     Override `predictions` if the model does not return one for each example, and `describe` to
-    word a changed example. An example whose target is None is left out. A batch whose targets are
+    word a changed example. An example whose target is None is left out. Data whose targets are
     None is scored against FP32's own predictions.
 
     A task that keeps something else of each example overrides `read`, `pair` and `new_accumulator`.
@@ -94,6 +95,10 @@ class Task:
             read.append(torch.zeros(batch.size, max(widths, default=1), dtype=torch.float64))
             read[-1][kept] = torch.tensor(rows, dtype=torch.float64).view_as(read[-1][kept])
         return read
+
+    def has_targets(self, batch: Batch) -> bool | None:
+        """Every batch must answer alike. None is for one whose examples are all left out."""
+        return batch.targets is not None
 
     def labelled(self, batch: Batch, fp32: Predictions) -> Batch:
         """The batch that every later run is scored on."""
@@ -174,12 +179,16 @@ def logits(outputs: Any) -> Tensor:
     return found[0]
 
 
-def target_ids(batch: Batch, shape: Sequence[int], classes: int | None) -> Tensor:
-    """The targets as a CPU tensor, checked against the shape and classes of the outputs."""
+def target_tensor(batch: Batch) -> Tensor:
     try:
-        targets = torch.as_tensor(batch.targets).cpu()
+        return torch.as_tensor(batch.targets).cpu()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"The targets must be a tensor of label ids: {error}") from error
+
+
+def target_ids(batch: Batch, shape: Sequence[int], classes: int | None) -> Tensor:
+    """The targets as a CPU tensor, checked against the shape and classes of the outputs."""
+    targets = target_tensor(batch)
     if targets.shape == (*shape, 1):
         targets = targets[..., 0]
     if targets.shape != tuple(shape):

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from halfproof.errors import UsageError
 from halfproof.stats.counts import ACCURACY, Labelling
-from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
+from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.matching import Matching
+from halfproof.tasks.matching import IdMatching
 
 
-class Classification(Matching):
-    """Takes scores `[B, C]` or ids `[B]`. Gates on accuracy, and reports macro averages too."""
+class Classification(IdMatching):
+    """Takes scores `[B, C]` or ids `[B]`. Gates on accuracy, and reports macro averages too.
+
+    With targets of None, it gates on agreement with FP32's answers.
+    """
 
     metrics = (ACCURACY,)
 
@@ -32,7 +35,7 @@ class Classification(Matching):
         scores = logits(outputs).cpu()
         classes = len(self.labels) if self.labels else None
         if scores.dim() == 1 and not scores.is_floating_point():
-            ignored = target_ids(batch, scores.shape, classes) == IGNORED
+            ignored = self._ignored(batch, scores, 1, classes)
             return [ids_as_floats(scores).masked_fill(ignored, 0)]
         # The argmax of a single score is always 0, at any precision.
         if scores.dim() != 2 or scores.shape[1] < 2 or classes not in (None, scores.shape[1]):
@@ -41,7 +44,7 @@ class Classification(Matching):
                 f"integer ids [batch], but the model returns {list(scores.shape)}. For a single "
                 "logit z, return the two columns (0, z)."
             )
-        ignored = target_ids(batch, scores.shape[:1], scores.shape[1]) == IGNORED
+        ignored = self._ignored(batch, scores, 1, scores.shape[1])
         return [scores.float().masked_fill(ignored[:, None], 0)]
 
     def gold(self, targets: Any) -> list[Labelling | None]:
@@ -56,8 +59,8 @@ class Classification(Matching):
             for label, nan in zip(ids.tolist(), broken.tolist(), strict=True)
         ]
 
-    def _places(self, scores: Tensor, targets: Any) -> list[int]:
-        return [1] * len(scores)
+    def _real_places(self, inputs: Any, scores: Tensor) -> Tensor:
+        return torch.ones(len(scores), dtype=torch.bool)
 
     def _name(self, label: int) -> str:
         return self.labels[label] if self.labels and 0 <= label < len(self.labels) else str(label)

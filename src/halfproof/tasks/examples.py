@@ -61,7 +61,8 @@ def describe_change(fp32: Any, low: Any, target: Any) -> str:
             f"...{text[start:]}" if start and isinstance(text, str) else text
             for text in (fp32, low, target)
         )
-    return f"{_shown(fp32)} became {_shown(low)} (gold: {_shown(target)})"
+    gold = "" if target is None else f" (gold: {_shown(target)})"
+    return f"{_shown(fp32)} became {_shown(low)}{gold}"
 
 
 def _shown(value: Any) -> str:

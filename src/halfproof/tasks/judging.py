@@ -99,6 +99,14 @@ def at_chance(evidence: str) -> Outcome:
     )
 
 
+def one_answer(answer: str) -> Outcome:
+    return Outcome(
+        Cause.AT_CHANCE,
+        f"FP32 answers {answer} for every example, so a model that ignores its input would agree "
+        "with it.\nCheck the weights, or add examples that get other answers.",
+    )
+
+
 def most_serious(outcomes: list[Outcome], examples: int) -> Outcome:
     doubts = [Cause.AT_CHANCE, Cause.TOO_FEW_EXAMPLES]
     order = (

@@ -14,6 +14,7 @@ from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.classes import Classes
 from halfproof.stats.counts import (
     ACCURACY,
+    AGREEMENT,
     F1,
     PRECISION,
     RECALL,
@@ -22,9 +23,10 @@ from halfproof.stats.counts import (
     count_interval,
 )
 from halfproof.stats.metric import Metric
+from halfproof.stats.paired import paired_interval
 from halfproof.tasks.accumulator import Accumulator, Judgement
 from halfproof.tasks.confusion import Confusion, Scores, overall_scores, scores_by_class
-from halfproof.tasks.judging import at_chance, bounded, judge_metric, most_serious, span
+from halfproof.tasks.judging import at_chance, bounded, judge_metric, most_serious, one_answer, span
 
 CHUNK_METRICS = (F1, PRECISION, RECALL)
 _MOST_PLACES_SEEN = 1000
@@ -36,6 +38,7 @@ class MatchPair:
     fp32: Labelling
     low: Labelling
     places: int | None = 1  # how many places a label could have gone, if the task knows
+    is_labelled: bool = True  # if not, `gold` is FP32's own answer
 
     @property
     def changed(self) -> bool:
@@ -58,7 +61,9 @@ class MatchPair:
         places = [p for p in {**self.fp32, **self.low} if self.fp32.get(p) != self.low.get(p)]
         changes = [
             f"{'' if place is None else f'at {place}, '}{self.fp32.get(place, 'nothing')} became "
-            f"{self.low.get(place, 'nothing')} (gold: {self.gold.get(place, 'nothing')})"
+            f"{self.low.get(place, 'nothing')}"
+            + f" (gold: {self.gold.get(place, 'nothing')})"
+            * self.is_labelled
             for place in places[:2]
         ]
         return "; ".join(changes + [f"{len(places) - 2} more"] * (len(places) > 2))
@@ -79,6 +84,7 @@ class MatchAccumulator(Accumulator[MatchPair]):
         self._confusions: tuple[Confusion, Confusion] = Counter(), Counter()
         self._places = self.examples = 0
         self._places_seen: dict[str, set[Any]] = defaultdict(set)  # where the task does not say
+        self._answers: list[Labelling] = []  # with no labels, two different ones of FP32's
 
     def add(self, pair: MatchPair) -> None:
         gold = pair.gold
@@ -97,6 +103,8 @@ class MatchAccumulator(Accumulator[MatchPair]):
             ] += 1
         self.examples += 1
         self._places += pair.places or 0
+        if not pair.is_labelled:
+            self._note(pair.fp32)
         if pair.places is None:
             for place, label in (*gold.items(), *pair.fp32.items()):
                 if len(self._places_seen[label]) < _MOST_PLACES_SEEN:
@@ -112,6 +120,12 @@ class MatchAccumulator(Accumulator[MatchPair]):
         self.examples += other.examples
         for label, places in other._places_seen.items():
             self._places_seen[label] |= places
+        for answer in other._answers:
+            self._note(answer)
+
+    def _note(self, answer: Labelling) -> None:
+        if len(self._answers) < 2 and answer not in self._answers:
+            self._answers.append(dict(answer))
 
     def totals(self) -> tuple[Counts, Counts]:
         """Summed counts for FP32 and for the low precision."""
@@ -130,6 +144,27 @@ class MatchAccumulator(Accumulator[MatchPair]):
         return scores_by_class(*self._confusions)
 
     def judge(self, limit: Limit) -> Judgement:
+        scores, outcomes = self._on_agreement(limit) if self._answers else self._on_gold(limit)
+        classes, broken = self._judge_classes(max(self.max_class_drop, as_share(limit)))
+        return Judgement(most_serious(outcomes + broken, self.examples), scores, classes)
+
+    def _on_agreement(self, limit: Limit) -> tuple[dict[str, Score], list[Outcome]]:
+        table = [(*low, examples) for (_, low), examples in sorted(self.counts.items())]
+        same, found, wanted, weights = np.array(table, dtype=np.float64).T
+        fp32, low = np.stack([wanted, wanted], 1), np.stack([same, np.maximum(found, wanted)], 1)
+        interval = paired_interval(AGREEMENT, fp32, low, weights)  # any number can be invented
+        score, outcome = judge_metric(
+            AGREEMENT, 1.0, float(AGREEMENT.of(weights @ low)), interval, limit
+        )
+        answer = self._only_class()
+        if len(self._answers) == 1:
+            answer = ", ".join(sorted(self.class_counts)) or "nothing"
+        return {AGREEMENT.name: score}, [outcome] if answer is None else [
+            one_answer(answer),
+            outcome,
+        ]
+
+    def _on_gold(self, limit: Limit) -> tuple[dict[str, Score], list[Outcome]]:
         fp32, low = self.scores()
         scores = {name: Score(fp32[name], low[name], fp32[name] - low[name]) for name in fp32}
         outcomes = []
@@ -140,7 +175,6 @@ class MatchAccumulator(Accumulator[MatchPair]):
             scores[name], outcome = judge_metric(metric, fp32[name], low[name], interval, limit)
             outcomes.append(outcome)
 
-        classes, broken = self._judge_classes(max(self.max_class_drop, as_share(limit)))
         if (only := self._only_class()) is not None:
             reason = (
                 f"every gold label is {only}, so a model that ignores its input would score as "
@@ -152,7 +186,7 @@ class MatchAccumulator(Accumulator[MatchPair]):
             outcomes.append(
                 at_chance(f"FP32's {name} of {fp32[name]:.4f} is no better than chance")
             )
-        return Judgement(most_serious(outcomes + broken, self.examples), scores, classes)
+        return scores, outcomes
 
     def _judge_classes(self, limit: float) -> tuple[dict[str, ClassScore], list[Outcome]]:
         """Thin evidence on a class decides nothing, unless the class is all but gone."""
@@ -162,8 +196,9 @@ class MatchAccumulator(Accumulator[MatchPair]):
             interval, outcome = evidence.recall_drop(name), None
             metrics["recall"] = replace(bounded(metrics["recall"], interval), limit=limit)
             if interval and interval.drop > limit:
+                subject = "agreement on" if self._answers else "the recall of"
                 reason = (
-                    f"the recall of class {name} fell from {fp32['recall']:.4f} to "
+                    f"{subject} class {name} fell from {fp32['recall']:.4f} to "
                     f"{low['recall']:.4f}.\nThe drop is {span(interval)}; the limit for one class "
                     f"is {limit:g}."
                 )

@@ -9,15 +9,17 @@ from torch import Tensor
 from halfproof.data.chunks import as_chunk_tags, chunks
 from halfproof.errors import UsageError
 from halfproof.stats.counts import Labelling
-from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits, target_ids
+from halfproof.tasks.base import IGNORED, Predictions, ids_as_floats, logits
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.matching import Matching
+from halfproof.tasks.matching import IdMatching
+from halfproof.tasks.padding import real_places
 
 
-class Tagging(Matching):
+class Tagging(IdMatching):
     """Takes scores `[B, T, L]` or ids `[B, T]`. Positions whose target is -100 are left out.
 
     `labels[i]` is the tag with id i, such as "B-PER". Chunks follow conlleval.
+    With targets of None, or of only -1 and -100, it gates on agreement with FP32's chunks.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class Tagging(Matching):
                 f"Tagging needs scores [batch, time, {labels}] or integer ids [batch, time], but "
                 f"the model returns {scores.dtype} {list(scores.shape)}."
             )
-        ignored = target_ids(batch, scores.shape[:2], labels) == IGNORED
+        ignored = self._ignored(batch, scores, 2, labels)
         if not decoded:
             return [scores.float().masked_fill(ignored[..., None], 0)]
         ids = scores.masked_fill(ignored, 0)
@@ -55,8 +57,8 @@ class Tagging(Matching):
             for row, gold, nan in zip(ids.tolist(), _rows(targets), broken, strict=True)
         ]
 
-    def _places(self, scores: Tensor, targets: Any) -> list[int]:
-        return [len(row) - row.count(IGNORED) for row in _rows(targets)]
+    def _real_places(self, inputs: Any, scores: Tensor) -> Tensor:
+        return real_places(inputs, scores.shape[:2])
 
     def _chunks(self, ids: list[int], gold: list[int]) -> Labelling:
         pairs = zip(ids, gold, strict=True)

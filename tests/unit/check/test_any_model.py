@@ -236,7 +236,7 @@ def test_an_iterator_works_once_and_is_never_judged_on_its_remains():
         (case_of(data=[]), "the data is empty"),
         (case_of(data=lambda: None), "must be an iterable of batches"),
         (case_of(data=[VECTORS[:2]]), r"must be a pair \(inputs, targets\), not a Tensor"),
-        (case_of(data=[(VECTORS, None)]), "targets must be a tensor of label ids"),
+        (case_of(data=[(VECTORS, ["a"] * len(VECTORS))]), "targets must be a tensor of label ids"),
         (case_of(data=[(VECTORS, VECTORS)]), r"call for label ids of shape \[1003\]"),
         (case_of(data=[(VECTORS, LABELS + 1)]), "target 4 is not a label id from 0 to 3"),
         (case_of(data=[(VECTORS, LABELS * 0 - 100)]), "they are all -100"),

@@ -1,0 +1,66 @@
+"""Which places of a batch of sequences are real, when no target marks the padding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from halfproof.errors import UsageError
+from halfproof.tensors import tensors_in
+
+_SHORTEST_RUN = 3  # of one id, before it looks like padding
+
+
+def real_places(inputs: Any, shape: torch.Size) -> Tensor:
+    """`[batch, time]`. Inputs that look padded, and do not say where, are refused."""
+    named = inputs if isinstance(inputs, Mapping) else {}
+    steps = torch.arange(shape[1])
+    if isinstance(inputs, PackedSequence):
+        return steps < pad_packed_sequence(inputs)[1][:, None]
+    if getattr(named.get("attention_mask"), "shape", None) == shape:
+        return torch.as_tensor(named["attention_mask"]).cpu() != 0
+    if named.get("lengths") is not None:
+        lengths = torch.as_tensor(named["lengths"]).cpu()
+        if lengths.shape == shape[:1] and lengths.max() <= shape[1]:
+            return steps < lengths[:, None]
+
+    tensors = [tensor.cpu() for tensor in tensors_in(inputs)]
+    masks = [each for each in tensors if each.shape == shape and _is_binary(each)]
+    counts = [each for each in tensors[1:] if _could_be_lengths(each, shape)]
+    # Any other mask could as well mean the opposite, and any other number a speaker or a language.
+    for mask in masks:
+        if torch.equal(steps < mask.sum(1, keepdim=True), mask != 0):
+            counts.append(mask.sum(1))
+    for lengths in counts:
+        if lengths.min() > 0 and lengths.max() == shape[1]:
+            return steps < lengths[:, None]
+    is_unread = bool(masks or counts) or bool({"attention_mask", "lengths"} & set(named))
+    if is_unread or any(_looks_padded(each) for each in tensors if each.shape[:2] == shape):
+        raise UsageError(
+            "The inputs look padded, and with targets of None nothing says which places count. "
+            "Give targets of -1 for a place that counts and -100 for padding, as in "
+            "torch.where(ids != pad_id, -1, -100)."
+        )
+    return torch.ones(shape, dtype=torch.bool)
+
+
+def _is_binary(tensor: Tensor) -> bool:
+    return bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def _could_be_lengths(tensor: Tensor, shape: torch.Size) -> bool:
+    is_count = tensor.shape == shape[:1] and not tensor.is_floating_point()
+    return is_count and bool(((tensor > 0) & (tensor <= shape[1])).all())
+
+
+def _looks_padded(sequences: Tensor) -> bool:
+    """Whether some row starts or ends in a run of a value that is found only in such runs."""
+    places = sequences.reshape(*sequences.shape[:2], -1)
+    for side in (places, places.flip(1)) if places.shape[1] > _SHORTEST_RUN else ():
+        for row in side[(side[:, :_SHORTEST_RUN] == side[:, :1]).flatten(1).all(1)]:
+            found = (side == row[0]).all(2)
+            if not found.all() and torch.equal(found, found.cummin(1).values):
+                return True
+    return False
