@@ -65,7 +65,9 @@ def accuracy_result(
     if stopped := _reason_it_stopped(evidence):
         module = evidence.error.module if evidence.error and stopped.cause == Cause.ERROR else None
         fields = result_fields(case, variant, stopped)
-        return AccuracyResult(**fields, module=module, fallbacks=fallbacks)
+        return AccuracyResult(
+            **fields, module=module, fp16_overflow=evidence.fp16_overflow, fallbacks=fallbacks
+        )
     if not evidence.examples:
         raise UsageError("No example has a target: they are all -100, None or NaN.")
 
@@ -81,6 +83,7 @@ def accuracy_result(
         examples=evidence.examples,
         data_fingerprint=str(evidence.fingerprint),
         changed=changed,
+        fp16_overflow=evidence.fp16_overflow,
         metrics=finding.metrics,
         classes=finding.classes,
         changed_examples=tuple(

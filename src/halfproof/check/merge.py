@@ -36,6 +36,7 @@ def merged(task: Task, parts: Sequence[Evidence]) -> Evidence:
     whole.accumulator = accumulator
     for part in others:
         whole.audit.merge(part.audit)
+        whole.fp16_overflow = whole.fp16_overflow or part.fp16_overflow
         whole.examples += part.examples
         whole.changed += part.changed
         whole.nonfinite += part.nonfinite

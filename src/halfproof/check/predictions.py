@@ -9,9 +9,11 @@ import torch
 
 from halfproof.candidates.audit import Audit
 from halfproof.check.auditor import Auditor
+from halfproof.check.overflow import first_overflow
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.shards import WHOLE, Shard
 from halfproof.errors import UsageError
+from halfproof.record.rows import Overflow
 from halfproof.tasks.accumulator import Accumulator, Pair
 from halfproof.tasks.base import Predictions, Task
 from halfproof.tasks.batch import Batch
@@ -38,6 +40,7 @@ class Evidence:
     nonfinite: int = 0
     nonfinite_in_fp32: int = 0
     worst_changes: list[Change] = field(default_factory=list)
+    fp16_overflow: Overflow | None = None
     unrepeatable_batch: int | None = None
     error: CandidateError | None = None
     fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of every shard's data
@@ -99,6 +102,8 @@ def gather_evidence(
             examples = compare(task, batch, before, candidate)
         except CandidateError as error:
             evidence.error = error
+        if number in _AUDITED_BATCHES and candidate.candidate.precision.name == "fp16":
+            evidence.fp16_overflow = evidence.fp16_overflow or first_overflow(fp32, batch)
         if observe:
             observe(batch, None if evidence.error else examples)
 

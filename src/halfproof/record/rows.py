@@ -23,6 +23,7 @@ from halfproof.text import printable_lines
 # The modes of rows for which none was chosen: a backend's own, and a user's candidate.
 PACKED, BROUGHT = "packed", "candidate"
 ERROR = "relative_error"  # the name of `hp.Outputs`' score
+FP16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,16 @@ class ChangedExample:
     text: str | None = None
 
 
+@dataclass(frozen=True)
+class Overflow:
+    module: Annotated[str, About('"" is the model.')]
+    peak: Positive
+
+    def __str__(self) -> str:
+        where = f"the output of {self.module or 'the model'}"
+        return f"In FP32, {where} reaches {self.peak:,.0f}; FP16's largest number is 65,504."
+
+
 @dataclass(frozen=True, kw_only=True)
 class AccuracyResult(Result):
     kind: Literal["accuracy"] = "accuracy"
@@ -177,6 +188,9 @@ class AccuracyResult(Result):
     metrics: dict[str, Score] = field(default_factory=dict)
     classes: dict[str, ClassScore] = field(default_factory=dict, repr=False)
     changed_examples: tuple[ChangedExample, ...] = ()
+    fp16_overflow: Annotated[
+        Overflow | None, About("At fp16: the first module whose FP32 output is past 65,504.")
+    ] = None
     diagnosis: DiagnosisRecord | None = field(default=None, repr=False)
 
     @property
@@ -196,6 +210,8 @@ class AccuracyResult(Result):
             for example in self.changed_examples:
                 text = f" {example.text!r}" if example.text else ""
                 lines.append(f"  example {example.index}{text}: {example.change}")
+        if self.fp16_overflow:
+            lines.append(str(self.fp16_overflow))
         if self.diagnosis:
             lines.append(f"Diagnosis: {self.diagnosis['summary']}")
         return lines
