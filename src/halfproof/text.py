@@ -19,6 +19,12 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
+def literal(text: str) -> str:
+    """As a string in Python source."""
+    quoted = repr(str.__str__(text))
+    return quoted if '"' in text or "'" in text else f'"{quoted[1:-1]}"'
+
+
 def _is_inert(char: str) -> bool:
     return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 

@@ -7,6 +7,7 @@ from halfproof.errors import UsageError, require_one_of
 from halfproof.hardware.precision import FP32, Precision, precision_of
 from halfproof.lowering import MODES
 from halfproof.lowering.plan import Plan, require_plan_for
+from halfproof.text import literal
 
 
 class Backend(Candidate):
@@ -38,6 +39,9 @@ class Backend(Candidate):
     @property
     def reported_mode(self) -> str:
         return self.own_mode or self.mode
+
+    def code(self, device: str) -> str:
+        return f"{type(self).__name__}({literal(self.precision.name)}).prepare(model, ...)"
 
     def with_plan(self, plan: Plan | None) -> Self:
         return type(self)(self.precision, self.mode, plan)

@@ -18,6 +18,7 @@ from halfproof.lowering.modes import Lowering
 from halfproof.lowering.plan import Plan
 from halfproof.record.rows import BROUGHT
 from halfproof.tensors import cast_floats
+from halfproof.text import literal
 
 Call = Callable[..., Any]
 
@@ -92,6 +93,13 @@ class Candidate:
     @property
     def reported_mode(self) -> str:
         return self.mode
+
+    def code(self, device: str) -> str:
+        """The line of Python that runs `model` so, on that kind of device."""
+        function = getattr(self.build, "__name__", "")
+        if function.isidentifier():
+            return f"{function}(model)"
+        return f"build(model)  # of the candidate {literal(self.name)}"
 
     def why_unavailable(self) -> str | None:
         """With what to install."""

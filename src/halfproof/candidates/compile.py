@@ -7,11 +7,16 @@ from torch import nn
 
 from halfproof.candidates.backend import Backend
 from halfproof.candidates.candidate import Prepared
+from halfproof.candidates.code import lowered
 from halfproof.candidates.native import Native
 from halfproof.engine.crf import CRF
 
 
 class Compile(Backend):
+    def code(self, device: str) -> str:
+        wrapper = 'torch.compile({}, options={"freezing": True})'
+        return lowered(self.precision, self.mode, device, wrapper)
+
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         # Copies share their code, and past a few compilations of it, it silently runs eager.
         torch.compiler.reset()

@@ -17,6 +17,7 @@ from halfproof.candidates.exported_outputs import Structure
 from halfproof.errors import SetupError, UsageError
 from halfproof.hardware.precision import FP32, PRECISIONS, Precision
 from halfproof.tensors import copied
+from halfproof.text import literal, printable
 
 File = str | os.PathLike[str]
 
@@ -67,6 +68,15 @@ class Exported(Candidate, ABC):
 
     @abstractmethod
     def load(self, device: torch.device, threads: int) -> Loaded: ...
+
+    def code(self, device: str) -> str:
+        """With the names of its keywords, whose values may not be fit to print."""
+        keywords = f"  # with {', '.join(map(printable, self.keywords))}" if self.keywords else ""
+        return self.loading(literal(self._shown.as_posix())) + keywords
+
+    def loading(self, file: str) -> str:
+        """The runtime's own call. `file` is in quotes."""
+        return f"{self.runtime}.load({file})"
 
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         if not self.file.is_file():

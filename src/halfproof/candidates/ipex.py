@@ -8,6 +8,7 @@ from torch import nn
 
 from halfproof.candidates.backend import Backend
 from halfproof.candidates.candidate import Prepared
+from halfproof.candidates.code import lowered
 from halfproof.errors import UsageError
 from halfproof.lowering.modes import Lowering
 from halfproof.record.rows import PACKED
@@ -26,6 +27,10 @@ class Ipex(Backend):
         if ipex.split(".")[:2] != ours.split(".")[:2]:
             return f"IPEX {ipex} works only with the same release of torch, not {ours}."
         return None
+
+    def code(self, device: str) -> str:
+        wrapper = f"ipex.optimize({{}}, dtype={self.precision.dtype})"
+        return lowered(self.precision, "autocast", device, wrapper)
 
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         if self.plan:

@@ -5,6 +5,7 @@ from torch import nn
 
 from halfproof.candidates.backend import Backend
 from halfproof.candidates.candidate import Prepared
+from halfproof.candidates.code import lowered, written
 from halfproof.hardware.precision import FP32
 from halfproof.lowering.modes import Lowering
 
@@ -15,6 +16,11 @@ class Native(Backend):
     @property
     def is_reference(self) -> bool:
         return self.precision == FP32
+
+    def code(self, device: str) -> str:
+        if self.plan:
+            return f"{written(self.plan)}.apply(model)"
+        return lowered(self.precision, self.mode, device)
 
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         lowering = Lowering(model.to(device), self.precision.dtype, self.mode)

@@ -71,6 +71,9 @@ class Onnx(Exported):
             return f"this ONNX Runtime has no {missing[0]}. Install {build}."
         return None
 
+    def loading(self, file: str) -> str:
+        return f"onnxruntime.InferenceSession({file})"
+
     def load(self, device: torch.device, threads: int) -> Loaded:
         if self.file.suffix.lower() == ".ort":
             raise UsageError(

@@ -18,6 +18,7 @@ from halfproof.candidates.graph_work import precision_named
 from halfproof.candidates.openvino_audit import audit_of
 from halfproof.errors import UsageError
 from halfproof.hardware.precision import Precision
+from halfproof.text import literal
 
 _HINT = "INFERENCE_PRECISION_HINT"
 _HINTS = {"bf16": "bf16", "fp16": "f16"}
@@ -56,11 +57,17 @@ class Openvino(Exported):
             )
         return None
 
+    @property
+    def _hint(self) -> str:
+        """Left to itself, it takes BF16 wherever the CPU has it."""
+        hint = self.keywords.get(_HINT, _HINTS.get(self.precision.name, "f32"))
+        return hint if isinstance(hint, str) else hint.get_type_name()
+
+    def loading(self, file: str) -> str:
+        return f'openvino.compile_model({file}, "CPU", {{"{_HINT}": {literal(self._hint)}}})'
+
     def load(self, device: torch.device, threads: int) -> Loaded:
-        # Left to itself, it takes BF16 wherever the CPU has it.
-        properties = {_HINT: _HINTS.get(self.precision.name, "f32")} | self.keywords
-        hint = properties[_HINT]
-        hinted = precision_named(hint if isinstance(hint, str) else hint.get_type_name())
+        properties, hinted = {_HINT: self._hint} | self.keywords, precision_named(self._hint)
         if _HINT in self.keywords and not self.precision.stored and hinted != self.precision.name:
             raise UsageError(f"{self.name} is {self.precision.name}, but its {_HINT} is {hinted}.")
         pinned = {

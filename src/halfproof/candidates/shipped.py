@@ -15,6 +15,9 @@ class Shipped(Candidate):
         self.source = plan.to_python()
         super().__init__(name, plan.precision, prepare_in(self.source))
 
+    def code(self, device: str) -> str:
+        return "ship.prepare(model)"
+
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         super().prepare(model, device)
         return Prepared(model, model)  # it casts its own inputs, or needs them as they are

@@ -156,6 +156,7 @@ def result_fields(
         "mode": candidate.reported_mode,
         "threads": variant.threads,
         "plan": candidate.plan.to_dict() if candidate.plan else None,
+        "code": candidate.code(variant.device_type),
         "verdict": outcome.verdict,
         "cause": outcome.cause,
         "reason": outcome.reason,

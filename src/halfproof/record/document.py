@@ -7,6 +7,7 @@ from typing import Annotated, Any, Final, Literal
 from halfproof.record.fields import About, Boolean, Checked, Stored
 from halfproof.record.measurements import Night
 from halfproof.record.origin import Machine, Stamp
+from halfproof.record.recommendation import Recommendation
 from halfproof.record.rows import Row
 
 SCHEMA: Final = 1
@@ -52,6 +53,9 @@ class Document(Stored):
     comparison: Comparison | None = None
     baseline: Annotated[
         tuple[Night, ...] | None, About("The nights that this run hands on, the oldest first.")
+    ] = None
+    recommendation: Annotated[
+        Recommendation | None, About("Only `halfproof recommend` makes one.")
     ] = None
     results: Annotated[tuple[Row, ...], Checked(fail_fast=True)]
 

@@ -111,6 +111,7 @@ class Result(Keyed):
     cause: Annotated[Cause | None, Default(None)]
     reason: Annotated[str, Default("")]
     module: Annotated[str | None, About('Where an error was raised. "" is the model.')] = None
+    code: Annotated[str | None, About("The line that runs a model as it was judged.")] = None
     reproduce: str | None = None
     waiver: Annotated[str | None, About("Why the settings accept this failure.")] = None
 
@@ -142,6 +143,7 @@ class Result(Keyed):
         outcome = f"{self.verdict}, {self.cause}" if self.cause else self.verdict
         lines = [f"{self.case} at {self.precision} ({', '.join(how)}): {outcome}: {self.reason}"]
         lines += [f"Known failure: {self.waiver}"] * bool(self.waiver) + self._details()
+        lines += [f"Judged:  {self.code}"] * bool(self.code)
         lines += [f"Note: {note}" for note in self.fallbacks + self.warnings]
         if self.reproduce and self.verdict in RED:
             lines.append(f"Reproduce:  {self.reproduce}")
@@ -226,6 +228,16 @@ class Throughput:
     value: Annotated[Number, Default(None)]
 
 
+@dataclass(frozen=True)
+class Memory:
+    """Null is for what cannot be measured, such as the allocations of another runtime."""
+
+    weights_bytes: Annotated[Count | None, About("What the model holds between calls.")] = None
+    peak_bytes: Annotated[Count | None, About("The most that a pass holds, weights included.")] = (
+        None
+    )
+
+
 _Seconds = Annotated[tuple[Positive, ...], About("Seconds for each pass or call.")]
 
 
@@ -242,6 +254,8 @@ class SpeedResult(Result):
     stock_speedup: Annotated[
         Speedup | None, About("Over stock FP32, for a candidate that has a baseline of its own.")
     ] = None
+    memory: Memory | None = None
+    fp32_memory: Annotated[Memory | None, About("Stock FP32's, on the same batches.")] = None
     samples: _Seconds = field(default=(), repr=False)
     baseline_samples: _Seconds = field(default=(), repr=False)
 
