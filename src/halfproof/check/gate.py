@@ -76,7 +76,8 @@ def gate(
     def settled(result: AnyResult, **limits: object) -> AnyResult:
         model, address = policy.model_arguments, policy.candidate_address
         line = reproduction(result, case, variant.candidate, limits, model, address)
-        return policy.settle(replace(result, reproduce=line))
+        notes = (*result.warnings, *case.notes)
+        return policy.settle(replace(result, reproduce=line, warnings=notes))
 
     if isinstance(check, Speed):
         least = policy.min_speedup or policy.settings.limit("min-speedup", trial)

@@ -1,6 +1,6 @@
 """A model, its data and its task."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -26,6 +26,7 @@ class Case:
     timed_batches: how many of the first batches a speed check runs.
     skip_emulated: skip a precision that the hardware only emulates, as too slow for this model.
     example_text: gives the text of the example at a position in the data, for failure messages.
+    notes: what a reader of its rows should know, such as that long texts were cut.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Case:
     timed_batches: int = 1
     skip_emulated: bool = False
     example_text: Callable[[int], str] | None = field(default=None, repr=False)
+    notes: Sequence[str] = ()
     _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
