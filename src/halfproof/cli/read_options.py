@@ -16,6 +16,8 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "for tags or labels stored as ids: their names in order, as in O,B-PER,I-PER",
     },
     "text_column": {"metavar": "COLUMN", "help": "the texts' column or key"},
+    "query_column": {"metavar": "COLUMN", "help": "of two texts, the first's column or key"},
+    "document_column": {"metavar": "COLUMN", "help": "and the second's"},
     "label_column": {"metavar": "COLUMN", "help": "the gold labels' or numbers' column or key"},
     "delimiter": {"metavar": "CHAR", "help": "what parts the columns: a character, tab or space"},
     "encoding": {"help": "default: UTF-8, with or without a BOM"},

@@ -30,12 +30,13 @@ class Table:
         return [cells[at] for _, cells in self.rows]
 
 
-def read_cells(source: Source, names: Collection[str]) -> Table:
+def read_cells(source: Source, names: Collection[str], has_totals: bool = True) -> Table:
     """`names` are those by which a header is known, spelled plainly."""
     if source.format in ("conll", "conllu", "lines"):
         raise source.error(1, f"the format {source.format} holds tags. Check --format.")
     is_array = source.format is None and re.fullmatch(r"\s*\[[^][]*]\s*", source.text)
-    table = _json_table(source) if source.format == "jsonl" or is_array else _table(source, names)
+    is_json = source.format == "jsonl" or is_array
+    table = _json_table(source) if is_json else _table(source, names, has_totals)
     if not table.rows:
         raise source.error(1, "there are no examples.")
     return table
@@ -75,7 +76,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else json.dumps(value)
 
 
-def _table(source: Source, names: Collection[str]) -> Table:
+def _table(source: Source, names: Collection[str], has_totals: bool) -> Table:
     # A blank line is nothing, but "" is how pandas saves a missing value in a lone column.
     lines = source.text.split("\n")
     rows = [each for each in _rows(source) if each.cells or lines[each.line - 1] == '""']
@@ -83,7 +84,7 @@ def _table(source: Source, names: Collection[str]) -> Table:
     header = [] if at is None else rows[at].cells
     start = _titles(rows) if at is None else at + 1
     rows = [each for each in rows[start:] if not header or each.cells != header]
-    while len(rows) > 1 and _is_summary(rows[-1].cells):
+    while has_totals and len(rows) > 1 and _is_summary(rows[-1].cells):
         rows.pop()
     width = len(header) or max((len(cells) for _, cells in rows), default=0)
     usual = len(header) or usual_width(rows)

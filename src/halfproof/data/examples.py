@@ -1,7 +1,9 @@
 """What the readers return."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,37 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True)
+class TextPair:
+    query: str
+    document: str
+    label: str  # "" where there is none
+    path: Path
+    line: int
+
+    @property
+    def text(self) -> str:
+        return f"{self.query} | {self.document}"
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[dict[str, Any]]  # one or more are the user's
+    tools: list[Any] | None
+    path: Path
+    line: int
+
+    @property
+    def asked(self) -> list[dict[str, Any]]:
+        """Without the last answer."""
+        last = max(at for at, each in enumerate(self.messages) if each["role"] != "assistant")
+        return self.messages[: last + 1]
+
+    @property
+    def text(self) -> str:
+        return str(self.asked[-1]["content"])
+
+
+@dataclass(frozen=True, slots=True)
 class Value:
     """One example's label or number, as it is written."""
 
@@ -38,7 +71,12 @@ class Value:
     key: str | None = None  # its id, if the file has those
 
 
-Example = Sentence | Text
+Example = Sentence | Text | TextPair | Chat
+
+
+def whole_label(label: str) -> str:
+    """pandas and spreadsheets turn a column of whole numbers into 1.0."""
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
 
 
 def place(example: Example) -> str:

@@ -64,6 +64,10 @@ def records_in(source: Source) -> Iterator[tuple[int, Record]]:
                 raise source.error(line, problem)
 
 
+def has_surrogate(text: str) -> bool:
+    return _SURROGATE.search(text) is not None
+
+
 def _value(source: Source, line: int, record: Record, role: Role, chosen: Column) -> Any:
     if not record:
         raise source.error(line, "the object is empty.")
@@ -83,6 +87,6 @@ def _string(source: Source, line: int, value: Any, role: Role) -> str:
         found = "null" if value is None else "a list or an object"
         raise source.error(line, f"the {role.noun} is {found}. Check {role.option}.")
     text = value.strip() if isinstance(value, str) else json.dumps(value)
-    if _SURROGATE.search(text):
+    if has_surrogate(text):
         raise source.error(line, f"the {role.noun} holds half of a UTF-16 surrogate pair.")
     return text

@@ -30,7 +30,7 @@ def task_of(source: Source, runs: int) -> str:
     try:
         sentences = read_sentences(source, TAG if runs else PREDICTED)
     except UsageError as error:
-        if _has_chunk_tags(source):
+        if has_chunk_tags(source):
             return TAGGING  # whose reader says what is wrong
         as_tags, may_be_tags = error, False
     else:
@@ -54,7 +54,7 @@ def task_of(source: Source, runs: int) -> str:
     raise UsageError(doubt)
 
 
-def _has_chunk_tags(source: Source) -> bool:
+def has_chunk_tags(source: Source) -> bool:
     words = re.findall(r"""[^\s,;|"'\[\]]+""", source.text[:_SAMPLE])
     tags = [word for word in words if word not in ("B", "I") and CHUNK_TAG.fullmatch(word)]
     return 2 * len(tags) > source.text.count("\n", 0, _SAMPLE)

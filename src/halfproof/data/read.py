@@ -1,13 +1,12 @@
 """Reads a file as the kind of example that a task needs."""
 
-import re
 from dataclasses import replace
 from typing import TypeVar
 
 from halfproof.data.chunks import has_positions, position_first, split_tag
 from halfproof.data.columns import TAG, Role
 from halfproof.data.conll import read_conll
-from halfproof.data.examples import Sentence, Text
+from halfproof.data.examples import Sentence, Text, whole_label
 from halfproof.data.ids import names_by_id, tag_id
 from halfproof.data.jsonl import read_json_sentences, read_json_texts
 from halfproof.data.lines import holds_lines, read_lines
@@ -44,8 +43,7 @@ def read_labelled_texts(source: Source) -> list[Text]:
             raise source.error(
                 text.line, f"the {missing} is missing. Fix the row, or check --{missing}-column."
             )
-    # pandas and spreadsheets turn a column of whole numbers into 1.0.
-    return [replace(text, label=re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.label)) for text in texts]
+    return [replace(text, label=whole_label(text.label)) for text in texts]
 
 
 def read_texts(source: Source) -> list[Text]:

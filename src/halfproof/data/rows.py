@@ -46,13 +46,13 @@ def split_rows(source: Source, delimiter: str) -> list[Row]:
         return raw
     # A mark that opens one line and a mark that ends a later one would swallow the rows between.
     swallowed = any("\n" in cell and "\t" in cell for _, cells in quoted for cell in cells)
-    return raw if swallowed and _evenness(raw) >= _evenness(quoted) else quoted
+    return raw if swallowed and evenness(raw) >= evenness(quoted) else quoted
 
 
 def likely_delimiters(source: Source) -> list[str]:
     """Those that split the first rows most evenly. None, if none splits half of them."""
-    shares = {delimiter: _evenness(sample(source, delimiter)) for delimiter in DELIMITERS}
-    shares["\t"] = max(shares["\t"], _evenness(_first_filled(_raw_rows(source))))
+    shares = {delimiter: evenness(sample(source, delimiter)) for delimiter in DELIMITERS}
+    shares["\t"] = max(shares["\t"], evenness(_first_filled(_raw_rows(source))))
     best = max(*shares.values(), 0.5)
     likely = [delimiter for delimiter, share in shares.items() if share == best]
     return ["\t"] if "\t" in likely else likely  # prose has commas, but no tabs
@@ -69,7 +69,7 @@ def _first_filled(rows: Iterable[Row]) -> list[Row]:
     return list(islice((row for row in rows if row.cells), _SAMPLED_ROWS))
 
 
-def _evenness(rows: list[Row]) -> float:
+def evenness(rows: list[Row]) -> float:
     """The share of rows that have the usual number of cells, where that is two or more."""
     widths = [len(cells) for _, cells in rows if cells]
     width = usual_width(row for row in rows if len(row.cells) > 1)

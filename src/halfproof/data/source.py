@@ -38,6 +38,8 @@ class ReadOptions:
     tag_column: Column = None
     tag_names: TagNames | None = None
     text_column: Column = None
+    query_column: Column = None
+    document_column: Column = None
     label_column: Column = None
     delimiter: str | None = None
     encoding: str | None = None

@@ -72,6 +72,10 @@ def read_spans(source: Source, records: Records, key: str, role: Role) -> list[S
     return sentences
 
 
+def words_in(text: str) -> list[str]:
+    return [word.name for word in _words(text, [], may_cut=False) if word.name.strip()]
+
+
 def _flattened(record: Record) -> Record:
     """Each of spaCy's span groups is a key of its own, such as "spans.sc"."""
     flat = []

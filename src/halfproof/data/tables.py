@@ -44,22 +44,35 @@ def read_table(source: Source, labelled: bool) -> list[Text]:
     ]
 
 
+def table_header(source: Source) -> list[str]:
+    """Empty if no row names the text or the label."""
+    return max(_headers(source).values(), key=len, default=[])
+
+
+def _headers(source: Source) -> dict[str, list[str]]:
+    """The header that each delimiter would give."""
+    headers = {}
+    for delimiter in source.options.separator or _usual_delimiter(source) + DELIMITERS:
+        rows = sample(source, delimiter)
+        if (at := _header_at(source, rows)) is not None:
+            headers[delimiter] = rows[at].cells
+    return headers
+
+
+def _usual_delimiter(source: Source) -> str:
+    return "," if source.format == "csv" else "\t"
+
+
 def _delimiter(source: Source) -> str:
     if chosen := source.options.separator:
         return chosen
-    default = "," if source.format == "csv" else "\t"
-    header_widths = {}
-    for delimiter in default + DELIMITERS:
-        rows = sample(source, delimiter)
-        if (at := _header_at(source, rows)) is not None:
-            header_widths[delimiter] = len(rows[at].cells)
-    if header_widths:
-        return max(header_widths, key=header_widths.__getitem__)
+    if headers := _headers(source):
+        return max(headers, key=lambda delimiter: len(headers[delimiter]))
     likely = likely_delimiters(source)
     if len(likely) > 1:
         choices = " or ".join(map(repr, likely))
         raise source.error(1, f"the rows split evenly at {choices}. Give --delimiter.")
-    return likely[0] if likely else default
+    return likely[0] if likely else _usual_delimiter(source)
 
 
 def _header_at(source: Source, rows: list[Row]) -> int | None:
