@@ -16,7 +16,7 @@ from halfproof.candidates import BACKENDS
 from halfproof.check.settings import find_settings
 from halfproof.cli.hub_options import (
     add_hub_arguments,
-    case_from_arguments,
+    cases_from_arguments,
     default_mode,
     reproducing_arguments,
 )
@@ -87,7 +87,8 @@ def run(args: argparse.Namespace) -> int:
     # Whatever the user's model prints must not end up in the JSON.
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
-        variant, case = _variant(args), _case(args)
+        variant = _variant(args)
+        cases = _cases(args, variant)
         diagnose = partial(run_diagnosis, max_experiments=args.max_experiments, progress=True)
         policy = Policy(
             settings,
@@ -95,34 +96,30 @@ def run(args: argparse.Namespace) -> int:
             args.min_speedup,
             diagnose=diagnose if args.diagnose else None,
             always_diagnose=True,
-            model_arguments=[args.model, *reproducing_arguments(args)],
             candidate_address=args.candidate,
             progress=not shard.rank,
             shard=shard,
         )
-        steps, complete = until_interrupted(_check(case, variant, args, policy))
+        jobs = {case: replace(policy, model_arguments=[args.model, *own]) for case, own in cases}
+        steps, complete = until_interrupted(_check(jobs, variant, args))
     if shard.rank:
         return 0 if complete else INTERRUPTED  # the first rank answers for all
 
     results = [
         each for step in steps for each in (step.result, step.confirmation) if each is not None
     ]
-    diagnosis = steps[0].diagnosis if steps else None
-    if diagnosis and len(steps) > 1:
-        diagnosis = replace(diagnosis, speed=steps[1].result)
     # A waiver may be for another case, or for the check that --only leaves out.
-    notes = [] if args.only or not complete else list(settings.naming(case.name).unused(results))
+    names = [] if args.only or not complete else [case.name for case in jobs]
+    notes = [note for name in names for note in settings.naming(name).unused(results)]
     document = new_document(describe_machine(), results, complete=complete, notes=notes)
     if args.json:
         print(to_json(document), end="")
     else:
-        print(
-            terminal(document),
-            *([replace(results[0], diagnosis=None), diagnosis] if diagnosis else results),
-            sep="\n\n",
-        )
-    if diagnosis and diagnosis.plan and args.save_plan:
-        diagnosis.plan.save(args.save_plan)
+        print(terminal(document), *_shown(steps), sep="\n\n")
+    # Each diagnosis extends the plan of the one before, and the plan must serve every job.
+    plans = {step.result.case: step.diagnosis.plan for step in steps if step.diagnosis}
+    if args.save_plan and len(plans) == len(jobs) and all(plans.values()):
+        next(step for step in reversed(steps) if step.diagnosis).diagnosis.plan.save(args.save_plan)
     if not complete:
         return INTERRUPTED
     return exit_status(Verdict.PASS if result.waiver else result.verdict for result in results)
@@ -146,26 +143,40 @@ def _variant(args: argparse.Namespace) -> Variant:
     return Variant.of(subject, mode, args.backend, args.device, args.threads, plan)
 
 
-def _case(args: argparse.Namespace) -> Case:
+def _cases(args: argparse.Namespace, variant: Variant) -> list[tuple[Case, list[str]]]:
+    """Each job of the model, with the options that give it alone."""
+    from halfproof.candidates.exported import Exported
     from halfproof.cli.addresses import load_case
 
     if args.model.startswith("hf:"):
-        return case_from_arguments(args.model.removeprefix("hf:"), args)
+        can_generate = not isinstance(variant.candidate, Exported)
+        return cases_from_arguments(args.model.removeprefix("hf:"), args, can_generate)
     if given := reproducing_arguments(args):
         raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
-    return load_case(args.model)
+    return [(load_case(args.model), [])]
 
 
-def _check(
-    case: Case, variant: Variant, args: argparse.Namespace, policy: Policy
-) -> Iterator[Gated]:
-    """Each check as it is finished."""
+def _check(jobs: dict[Case, Policy], variant: Variant, args: argparse.Namespace) -> Iterator[Gated]:
+    """Each check as it is finished. Timing is last, when torchrun's other ranks are done."""
     from halfproof.check.gate import Accuracy, Speed, gate
 
-    if args.only != "speed":
-        yield (scored := gate(Accuracy(), case, replace(variant, threads=None), policy))
-        if scored.confirmation is not None:
+    waiting = [] if args.only == "speed" else list(jobs)
+    while waiting:
+        case = waiting.pop(0)
+        yield (scored := gate(Accuracy(), case, replace(variant, threads=None), jobs[case]))
+        if scored.confirmation is not None and scored.diagnosis.plan != variant.candidate.plan:
+            # One model ships, so every other job is judged with this plan.
             variant = variant.with_plan(scored.diagnosis.plan)
-    if args.only != "accuracy" and not policy.shard.rank:
-        print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
-        yield gate(Speed(budget=args.budget), case, variant, policy)
+            waiting = [other for other in jobs if other is not case]
+    for case, policy in jobs.items():
+        if args.only != "accuracy" and not policy.shard.rank:
+            print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)
+            yield gate(Speed(budget=args.budget), case, variant, policy)
+
+
+def _shown(steps: list[Gated]) -> Iterator[object]:
+    for step in steps:
+        if step.diagnosis:
+            yield from (replace(step.result, diagnosis=None), step.diagnosis)
+        else:
+            yield step.result

@@ -3,37 +3,53 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from halfproof.candidates import backend_named
 from halfproof.cli.read_options import add_read_arguments, flag, given_read_options
 from halfproof.errors import UsageError
+from halfproof.record.arguments import positive
 
 if TYPE_CHECKING:
     from halfproof.tasks.case import Case
 
+_COUNT = {"type": int, "metavar": "N"}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "data": {
+        "action": "append",
+        "metavar": "PATH",
+        "help": "examples to judge on; repeat it to pool",
+    },
+    "task": {"help": "the one job to judge; default: those that the model's configuration implies"},
+    "documents": {
+        "action": "append",
+        "metavar": "FILE",
+        "help": "what an embedder searches; default: the other texts of --data",
+    },
+    "no_labels": {
+        "action": "store_true",
+        "default": None,
+        "help": "judge by FP32's own answers, whatever labels the data has",
+    },
+    "label_map": {
+        "action": "append",
+        "metavar": "FROM=TO,...",
+        "help": "rename the model's labels or the file's; MISC=O drops a type",
+    },
+    "batch_size": _COUNT | {"help": "default: as many examples as fill 256 tokens, or 8 prompts"},
+    "max_length": _COUNT | {"help": "tokens that the model sees at once; default: by the task"},
+    "max_prompts": _COUNT | {"help": "how many to generate from; default: 64"},
+    "max_new_tokens": _COUNT | {"help": "for each prompt; default: 64"},
+    "max_kl": {"type": positive, "help": "generation's limit; default: 0.005"},
+}
+
 
 def add_hub_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("hf: models")
-    group.add_argument(
-        "--data", action="append", metavar="FILE", help="examples to judge on; repeat it to pool"
-    )
-    group.add_argument("--task", help="the job to judge; default: from the model's configuration")
-    group.add_argument(
-        "--label-map",
-        action="append",
-        metavar="FROM=TO,...",
-        help="rename the model's labels or the file's; MISC=O drops a type",
-    )
-    group.add_argument(
-        "--batch-size", type=int, metavar="N", help="default: as many examples as fill 256 tokens"
-    )
-    group.add_argument(
-        "--max-length",
-        type=int,
-        metavar="N",
-        help="tokens in a window; default: the model's limit, and at most 512 for a language model",
-    )
+    for name, settings in _OPTIONS.items():
+        group.add_argument(flag(name), **settings)
     add_read_arguments(parser)
 
 
@@ -44,31 +60,44 @@ def default_mode(args: argparse.Namespace) -> str | None:
     return None if backend_named(args.backend).own_mode else "pretrained"
 
 
-def case_from_arguments(model: str, args: argparse.Namespace) -> Case:
+def cases_from_arguments(
+    model: str, args: argparse.Namespace, can_generate: bool = True
+) -> list[tuple[Case, list[str]]]:
+    """Each of the model's jobs, with the options that give that case alone."""
     if not args.data:
         raise UsageError(f"hf:{model} needs examples to be judged on. Give --data FILE.")
-    from halfproof.hub.case import hub_case
+    from halfproof.hub.case import hub_jobs, unread_options
 
-    return hub_case(
-        model,
-        args.data,
-        task=args.task,
-        label_map=",".join(args.label_map or ()),
-        batch_size=args.batch_size,
-        max_length=args.max_length,
-        **given_read_options(args),
-    )
+    options: dict[str, Any] = _given(args) | {"label_map": ",".join(args.label_map or ())}
+    jobs = hub_jobs(model, options.pop("data"), **options)
+    if len(jobs) == 1:
+        return [(jobs[0][1](), reproducing_arguments(args))]
+    cases = []
+    for kind, build in jobs:
+        if can_generate or kind.task != "generation":
+            case = build()
+            if not can_generate:
+                note = "generation is not judged, since an exported file has no generate."
+                case = replace(case, notes=[*case.notes, note])
+            words = reproducing_arguments(args, omit=unread_options([kind]))
+            cases.append((case, [*words, "--task", kind.task]))
+    return cases
 
 
-def reproducing_arguments(args: argparse.Namespace) -> list[str]:
+def reproducing_arguments(args: argparse.Namespace, omit: Collection[str] = ()) -> list[str]:
     """The options that were given, as unquoted words. Empty when there were none."""
-    given = [("data", path) for path in args.data or ()]
-    given += [("label_map", pairs) for pairs in args.label_map or ()]
-    given += [("task", args.task), ("batch_size", args.batch_size), ("max_length", args.max_length)]
     words = []
-    for name, value in [*given, *given_read_options(args).items()]:
-        if str(value).startswith("-"):  # or argparse would take it for an option
-            words.append(f"{flag(name)}={value}")
-        elif value is not None:
-            words += [flag(name), str(value)]
+    for name, given in _given(args).items():
+        for value in () if name in omit else given if isinstance(given, list) else [given]:
+            if value is True:
+                words.append(flag(name))
+            elif str(value).startswith("-"):  # or argparse would take it for an option
+                words.append(f"{flag(name)}={value}")
+            else:
+                words += [flag(name), str(value)]
     return words
+
+
+def _given(args: argparse.Namespace) -> dict[str, Any]:
+    options = {name: value for name in _OPTIONS if (value := vars(args)[name]) is not None}
+    return options | given_read_options(args)

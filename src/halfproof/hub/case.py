@@ -1,7 +1,8 @@
 """A Hugging Face model and its data to cases."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -27,35 +28,50 @@ def hub_case(
     max_length: int | None = None,
     name: str | None = None,
     reference: Mapping[str, float] | None = None,
-    **read_options: Any,
+    **options: Any,
 ) -> Case:
     """Loads a model from the hub or a folder, and its data.
 
-    task: the job to judge. By default it follows from the model's configuration.
+    task: the job to judge. By default it follows from the model's configuration, and for a causal
+        language model it is "perplexity". Its other job is "generation".
     label_map: renames the model's labels or the data's. `{"MISC": "O"}` drops a type.
-    batch_size: by default, as many examples as fill 256 tokens.
-    max_length: the tokens in one window. Longer examples take several.
-    read_options: format, token_column, tag_column, tag_names, text_column, label_column,
-        delimiter and encoding.
+    batch_size: by default, as many examples as fill 256 tokens, or 8 prompts.
+    max_length: the tokens that the model sees at once.
+    options: documents, no_labels, max_new_tokens, max_kl and max_prompts; and for reading files,
+        format, token_column, tag_column, tag_names, text_column, query_column, document_column,
+        label_column, delimiter and encoding.
     """
-    options = {"label_map": label_map, "batch_size": batch_size, "max_length": max_length}
-    _, case = next(hub_cases(name_or_folder, data_paths, task=task, **options, **read_options))
+    options |= {"label_map": label_map, "batch_size": batch_size, "max_length": max_length}
+    _, build = hub_jobs(name_or_folder, data_paths, task=task, every=False, **options)[0]
+    case = build()
     return replace(case, name=name or case.name, reference=reference)
 
 
-def hub_cases(
+def hub_jobs(
     name_or_folder: PathName,
     data_paths: PathName | Iterable[PathName],
     *,
     task: str | None = None,
+    every: bool = True,
     label_map: Any = None,
-    batch_size: Any = None,
-    max_length: Any = None,
+    batch_size: int | None = None,
+    max_length: int | None = None,
+    no_labels: bool = False,
+    documents: PathName | Iterable[PathName] | None = None,
+    max_new_tokens: int | None = None,
+    max_kl: float | None = None,
+    max_prompts: int | None = None,
     **read_options: Any,
-) -> Iterator[tuple[str, Case]]:
-    """Each of the model's jobs, or the one that `task` names: its task, and its case."""
-    if batch_size is not None and batch_size < 1:
-        raise UsageError(f"--batch-size must be 1 or more, not {batch_size}.")
+) -> list[tuple[Kind, Callable[[], Case]]]:
+    """The model's jobs, or its first, or the one that `task` names, and what builds each case."""
+    counts = {
+        "batch-size": batch_size,
+        "max-new-tokens": max_new_tokens,
+        "max-prompts": max_prompts,
+    }
+    for option, count in counts.items():
+        if count is not None and count < 1:
+            raise UsageError(f"--{option} must be 1 or more, not {count}.")
     if isinstance(label_map, str):
         label_map = parse_label_map(label_map)
     location = fspath(name_or_folder)
@@ -65,6 +81,11 @@ def hub_cases(
         label_map={str(old): str(new) for old, new in (label_map or {}).items()},
         batch_size=batch_size,
         max_length=max_length,
+        no_labels=no_labels,
+        documents=_paths(documents or ()),
+        max_new_tokens=max_new_tokens,
+        max_kl=max_kl,
+        max_prompts=max_prompts,
         read_options=ReadOptions(**read_options),
     )
     if not request.paths:
@@ -73,12 +94,15 @@ def hub_cases(
         str(Path(location).expanduser()) if location[:2] == "~/" else location
     )
     guesses = [kind for kind in KINDS if kind.recognises(checkpoint)]
-    kinds = _chosen(checkpoint, guesses, task)
+    kinds = _chosen(checkpoint, guesses, task)[: None if every else 1]
     _refuse_unread_options(kinds, request)
-    for kind in kinds:
+
+    def build(kind: Kind) -> Case:
         # Baselines and waivers go by the name, so each job of a model has its own.
         name = location if guesses[:1] in ([], [kind]) else f"{location}:{kind.task}"
-        yield kind.task, kind.build(checkpoint, replace(request, name=name))
+        return kind.build(checkpoint, replace(request, name=name))
+
+    return [(kind, partial(build, kind)) for kind in kinds]
 
 
 def _paths(given: PathName | Iterable[PathName]) -> list[Path]:
@@ -93,15 +117,21 @@ def _chosen(checkpoint: Checkpoint, guesses: list[Kind], task: str | None) -> li
     if not guesses:
         models = ", ".join(dict.fromkeys(kind.models for kind in KINDS))
         raise UsageError(
-            f"{checkpoint.name} is a {checkpoint.architecture}. hf: recognises {models}. If it is "
-            f"one of those, give --task: {', '.join(tasks)}. Write an hp.Case for any other."
+            f"{checkpoint.name} is a {checkpoint.wrapper or checkpoint.architecture}, and hf: "
+            f"recognises {models}.\nIf it is one of those, give --task: {', '.join(tasks)}. Write "
+            "an hp.Case for any other."
         )
     return guesses
 
 
-def _refuse_unread_options(kinds: list[Kind], request: Request) -> None:
+def unread_options(kinds: Iterable[Kind]) -> list[str]:
+    """Those that only other kinds read."""
     read = {option for kind in kinds for option in kind.options}
-    for option in sorted({option for kind in KINDS for option in kind.options} - read):
-        if getattr(request, option) not in (None, {}, []):
+    return sorted({option for kind in KINDS for option in kind.options} - read)
+
+
+def _refuse_unread_options(kinds: list[Kind], request: Request) -> None:
+    for option in unread_options(kinds):
+        if getattr(request, option):
             flag = "--" + option.replace("_", "-")
             raise UsageError(f"{flag} does not apply to the {kinds[0].task} of {kinds[0].models}.")

@@ -1,8 +1,10 @@
 """Loads a model and its tokenizer, in FP32, without running any code that comes with them."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +14,12 @@ import torch
 from halfproof.data.columns import listed
 from halfproof.errors import UsageError
 
+SAFE_WEIGHTS = {
+    "dtype": torch.float32,
+    "weights_only": True,
+    "attn_implementation": None,  # a configuration may name a kernel to download
+}
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -19,11 +27,11 @@ class Checkpoint:
 
     name: str
     config: Any
+    _models: dict[str, Any] = field(default_factory=dict, repr=False)  # which its jobs share
 
     @classmethod
     def find(cls, name: str) -> Self:
-        if find_spec("transformers") is None:
-            raise UsageError("Hugging Face models need transformers: pip install 'halfproof[hub]'")
+        require_library("transformers")
         from transformers import AutoConfig
 
         if not name or Path(name).is_file() or (name[0] in "./" and not Path(name).is_dir()):
@@ -37,6 +45,23 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         return (self.config.architectures or ["model of no stated architecture"])[0]
+
+    @cached_property
+    def wrapper(self) -> str | None:
+        """The class that it was saved from, if that adds modules to the transformers model."""
+        if self._file("modules.json") is None:
+            return None
+        if self._file("config_setfit.json"):  # a classifier, whose head is a pickle
+            return "SetFitModel"
+        with loading(self.name):
+            saved = self._file("config_sentence_transformers.json")
+            settings = json.loads(saved.read_bytes()) if saved else {}
+            return str(settings.get("model_type", "SentenceTransformer"))
+
+    @property
+    def scores_texts(self) -> bool:
+        has_head = self.architecture.endswith("ForSequenceClassification")
+        return has_head and self.wrapper in (None, "CrossEncoder")
 
     @property
     def labels(self) -> list[str]:
@@ -63,18 +88,40 @@ class Checkpoint:
         """`head` ends the name of an Auto class, as `CausalLM` does."""
         import transformers
 
+        if head in self._models:
+            return self._models[head]
         with loading(self.name):
             model, report = getattr(transformers, f"AutoModelFor{head}").from_pretrained(
                 self.name,
-                dtype=torch.float32,
                 trust_remote_code=False,
-                weights_only=True,
-                attn_implementation=None,  # a configuration may name a kernel to download
                 output_loading_info=True,
+                **SAFE_WEIGHTS,
             )
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f"{self.name} has no weights for {listed(missing)}.")
-        return model.eval()
+        return self._models.setdefault(head, model.eval())
+
+    def scorer(self, head: str, pad_id: int) -> Any:
+        """The model, for one pass over each batch of texts."""
+        model = self.model(head)
+        model.config.use_cache = False
+        model.config.pad_token_id = pad_id  # a decoder classifies at the last token before it
+        return model
+
+    def _file(self, name: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        if Path(self.name).is_dir():
+            return path if (path := Path(self.name, name)).is_file() else None
+        with loading(self.name), suppress(EntryNotFoundError):
+            return Path(hf_hub_download(self.name, name))
+        return None
+
+
+def require_library(name: str) -> None:
+    if find_spec(name) is None:
+        raise UsageError(f"Hugging Face models need {name}: pip install 'halfproof[hub]'")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Examples to windows of token ids. Nothing is ever cut off."""
+"""Examples to windows of token ids, with nothing cut off."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,25 +32,17 @@ class Encoder:
         self.prefix, self.suffix = self._special_tokens()
         if causal:
             self.suffix = []
-        self.pad_id = _first_id(
-            getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id
-        )
+        self.pad_id = pad_id_of(tokenizer, config)
         self.unknown_id = _first_id(tokenizer.unk_token_id, self.pad_id)
-
-        limit = _longest_input(tokenizer, config)
-        if max_length is None:
-            max_length = min(limit, _USUAL_WINDOW) if causal or limit == _NO_LIMIT else limit
+        if causal and max_length is None:
+            max_length = min(longest_input(tokenizer, config), _USUAL_WINDOW)
         specials = len(self.prefix) + len(self.suffix)
-        if not specials + 2 <= max_length <= limit:
-            raise UsageError(
-                f"--max-length must be from {specials + 2} to {limit:,} for this model."
-            )
-        self.room = max_length - specials
+        self.room = window_size(tokenizer, config, max_length, specials + 2) - specials
 
     def tagged(self, sentences: Sequence[Sentence], ids: Mapping[str, int]) -> Iterator[Encoded]:
         """A word's first piece has its tag, in the one window where it has the most context."""
         words = list({word for sentence in sentences for word in sentence.tokens})
-        pieces_of = dict(zip(words, self._pieces(words), strict=True))
+        pieces_of = dict(zip(words, self.pieces(words), strict=True))
         before, after = [IGNORED] * len(self.prefix), [IGNORED] * len(self.suffix)
         for sentence in sentences:
             pieces, tags = [], []
@@ -63,21 +55,29 @@ class Encoder:
             yield Encoded(sentence, self._windows(sentence, pieces), targets)
 
     def labelled(self, texts: Sequence[Text], ids: Mapping[str, int]) -> Iterator[Encoded]:
-        for text, pieces in zip(texts, self._pieces([text.text for text in texts]), strict=True):
+        for text, pieces in zip(texts, self.pieces([text.text for text in texts]), strict=True):
             yield Encoded(text, self._windows(text, pieces), [ids[text.label]])
 
     def blocks(self, texts: Sequence[Text]) -> Iterator[Encoded]:
         """Each block of a document is an example, and each token is predicted once."""
-        # Nothing predicts a block's first token, so it is the start mark or the last one before.
-        shared = 0 if self.prefix else 1
-        for text, pieces in zip(texts, self._pieces([text.text for text in texts]), strict=True):
-            for start in range(0, len(pieces) - shared, self.room - shared):
-                block = pieces[start : start + self.room]
-                targets = [IGNORED] * len(self.prefix) + block
-                yield Encoded(text, [self.prefix + block], targets)
+        for text, pieces in zip(texts, self.pieces([text.text for text in texts]), strict=True):
+            yield from self.blocks_of(text, pieces, self.prefix)
 
-    def _pieces(self, texts: list[str]) -> list[list[int]]:
+    def blocks_of(
+        self, source: Example, pieces: list[int], prefix: list[int], unscored: int = 0
+    ) -> Iterator[Encoded]:
+        """The first `unscored` pieces are only context."""
+        # Nothing predicts a block's first token, so it is the start mark or the last one before.
+        shared, targets = 0 if prefix else 1, [IGNORED] * unscored + pieces[unscored:]
+        for start in range(0, len(pieces) - shared, self.room - shared):
+            if unscored < min(end := start + self.room, len(pieces)):
+                marks = [IGNORED] * len(prefix)
+                yield Encoded(source, [prefix + pieces[start:end]], marks + targets[start:end])
+
+    def pieces(self, texts: list[str]) -> list[list[int]]:
         """A text that the tokenizer drops, such as a zero-width space, is an unknown token."""
+        if not texts:
+            return []
         encoded = self.tokenizer(texts, add_special_tokens=False, truncation=False, verbose=False)
         return [ids or [self.unknown_id] for ids in encoded["input_ids"]]
 
@@ -110,7 +110,21 @@ def windows(length: int, room: int) -> list[tuple[range, range]]:
     ]
 
 
-def _longest_input(tokenizer: Any, config: Any) -> int:
+def window_size(tokenizer: Any, config: Any, max_length: int | None, least: int = 4) -> int:
+    limit = longest_input(tokenizer, config)
+    if max_length is None:
+        max_length = _USUAL_WINDOW if limit == _NO_LIMIT else limit
+    if not least <= max_length <= limit:
+        raise UsageError(f"--max-length must be from {least} to {limit:,} for this model.")
+    return max_length
+
+
+def pad_id_of(tokenizer: Any, config: Any) -> int:
+    own = getattr(config, "pad_token_id", None)
+    return _first_id(own, tokenizer.pad_token_id, tokenizer.eos_token_id)
+
+
+def longest_input(tokenizer: Any, config: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None) or -1
     if "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet"):
         positions -= 2  # these count positions from after the padding id

@@ -18,6 +18,11 @@ class Request:
     label_map: dict[str, str]
     batch_size: int | None
     max_length: int | None
+    no_labels: bool
+    documents: list[Path]
+    max_new_tokens: int | None
+    max_kl: float | None
+    max_prompts: int | None
     read_options: ReadOptions
 
 

@@ -9,6 +9,7 @@ from halfproof.data.chunks import position_first
 from halfproof.data.columns import listed
 from halfproof.data.ids import ASK_FOR_NAMES, tag_id
 from halfproof.errors import UsageError
+from halfproof.tasks.base import UNLABELLED
 
 _POSITIONED = re.compile(r"([BIESLUM]-)(.+)")
 _MOST_OFFERED = 40
@@ -90,6 +91,21 @@ def match_classes(
         advice = f"The model has {listed(outputs)}. To say which is which"
         raise _mismatch(model_only, data_only, places, advice, {**renames, **offer})
     return _labels(outputs, gold)
+
+
+def own_tags(model: Sequence[str], renames: Mapping[str, str]) -> Labels:
+    """For data with no tags, whose every tag is empty."""
+    model = position_first(model)
+    named = {_type(new) for old, new in renames.items() if _is_id(old)}
+    _require_known(renames, {name for tag in model for name in (tag, _type(tag))} | named)
+    outputs = _renamed_tags(model, renames)
+    _require_names(model, outputs, {}, {}, renames)
+    return Labels(outputs, {"": UNLABELLED})
+
+
+def own_classes(model: Sequence[str], renames: Mapping[str, str]) -> Labels:
+    """For data with no labels, whose every label is empty."""
+    return Labels(match_classes(model, {}, renames).names, {"": UNLABELLED})
 
 
 def _labels(outputs: list[str], gold: Mapping[str, str]) -> Labels:

@@ -8,13 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfproof.hub.batches import collate, group_by_length, timed_first
+from halfproof.hub.batches import group_by_length, model_inputs, padded, timed_first
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.encoder import Encoded, Encoder
 from halfproof.hub.kind import Request
-from halfproof.tasks.base import Task, logits
+from halfproof.hub.texts import described
+from halfproof.tasks.base import IGNORED, Predictions, Task, logits
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
+from halfproof.tasks.classification import Classification
+
+
+class WindowedClassification(Classification):
+    """A text's scores are the mean of its windows' logits."""
+
+    def read(self, outputs: Any, batch: Batch) -> Predictions:
+        return super().read(by_example(outputs, batch, len(self.labels or ())).mean(1), batch)
 
 
 def windowed_case(
@@ -24,21 +33,33 @@ def windowed_case(
     encoder: Encoder,
     examples: Iterable[Encoded],
     task: Task,
+    notes: Sequence[str],
 ) -> Case:
-    groups, timed_batches = timed_first(group_by_length(examples, request.batch_size))
+    examples = list(examples)
+    lengths = [example.tokens for example in examples]
+    # An example of several windows is a batch by itself, so that its rows can be rejoined.
+    alone = {at for at, example in enumerate(examples) if len(example.windows) > 1}
+    order, timed_batches = timed_first(group_by_length(lengths, request.batch_size, alone), lengths)
+    groups = [[examples[at] for at in group] for group in order]
     # Padding on the left would move the positions that a tagger or a language model sees.
     side = encoder.tokenizer.padding_side if checkpoint.config.model_type == "xlnet" else "right"
-    model = checkpoint.model(head)
-    model.config.use_cache = False
-    model.config.pad_token_id = encoder.pad_id  # a decoder classifies at the last token before it
+
+    def batch(group: list[Encoded]) -> tuple[dict[str, Tensor], Tensor]:
+        rows = [window for example in group for window in example.windows]
+        targets = padded((example.targets for example in group), IGNORED, side)
+        return model_inputs(rows, encoder.pad_id, side), targets
+
     stream = [example for group in groups for example in group]
     return Case(
         request.name,
-        model=model,
-        data=[collate(group, encoder.pad_id, side) for group in groups],
+        model=checkpoint.scorer(head, encoder.pad_id),
+        data=list(map(batch, groups)),
         task=task,
         timed_batches=timed_batches,
-        example_text=partial(_describe, stream, encoder, head == "CausalLM"),
+        example_text=partial(_describe_block, stream, encoder)
+        if head == "CausalLM"
+        else partial(described, [example.source for example in stream]),
+        notes=notes,
     )
 
 
@@ -49,9 +70,6 @@ def by_example(outputs: Any, batch: Batch, labels: int) -> Tensor:
     return F.pad(scores, (0, labels - scores.shape[-1]), value=-torch.inf)
 
 
-def _describe(stream: Sequence[Encoded], encoder: Encoder, causal: bool, position: int) -> str:
-    """Grouping by length loses the file's order, so the text comes with its place."""
-    example, source = stream[position], stream[position].source
-    if causal:
-        return f"{source.path.name}: {encoder.tokenizer.decode(example.windows[0])}"
-    return f"{source.path.name}:{source.line}: {source.text}"
+def _describe_block(stream: Sequence[Encoded], encoder: Encoder, position: int) -> str:
+    block = stream[position]
+    return f"{block.source.path.name}: {encoder.tokenizer.decode(block.windows[0])}"

@@ -15,7 +15,7 @@ import halfproof as hp
 from halfproof.cli import main
 from halfproof.cli.hub_options import (
     add_hub_arguments,
-    case_from_arguments,
+    cases_from_arguments,
     reproducing_arguments,
 )
 from halfproof.hub import checkpoint
@@ -253,16 +253,14 @@ def test_arguments_make_a_case_and_can_be_given_again(tagger, write):
     add_hub_arguments(parser)
     assert reproducing_arguments(parser.parse_args([])) == []
     with pytest.raises(hp.UsageError, match="--data"):
-        case_from_arguments(str(tagger), parser.parse_args([]))
+        cases_from_arguments(str(tagger), parser.parse_args([]))
 
     data = write("ada:1\n\n" * 4)
     options = "--label-map MISC=O --label-map who=PER --batch-size 3 --delimiter : --tag-column=-1"
     args = parser.parse_args(["--data", str(data), "--tag-names", "O,B-who", *options.split()])
-    assert sorted(batch.size for batch in case_from_arguments(str(tagger), args).batches()) == [
-        1,
-        3,
-    ]
-    assert parser.parse_args(reproducing_arguments(args)) == args
+    ((case, words),) = cases_from_arguments(str(tagger), args)
+    assert sorted(batch.size for batch in case.batches()) == [1, 3]
+    assert parser.parse_args(words) == args
 
 
 @pytest.fixture

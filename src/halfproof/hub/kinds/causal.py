@@ -1,35 +1,130 @@
-"""Causal language models."""
+"""Causal language models, which are judged twice: perplexity never generates or reads a cache."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from halfproof.data.chats import holds_chats, read_chats
+from halfproof.data.examples import Chat, Text, place
 from halfproof.data.read import read_texts
 from halfproof.data.source import open_sources
 from halfproof.errors import UsageError
+from halfproof.hub import prompts
 from halfproof.hub.checkpoint import Checkpoint
-from halfproof.hub.encoder import Encoder
+from halfproof.hub.encoder import Encoder, longest_input
 from halfproof.hub.kind import Kind, Request
+from halfproof.hub.kinds import encoder_decoder
+from halfproof.hub.prompts import Prompt
 from halfproof.hub.windowed import windowed_case
 from halfproof.tasks.case import Case
 from halfproof.tasks.language_model import LanguageModel
 
+_PROMPT_TOKENS = 64
+
 
 def _is_causal(checkpoint: Checkpoint) -> bool:
-    family = checkpoint.config.model_type
     return (
         checkpoint.architecture.endswith(("ForCausalLM", "LMHeadModel"))
-        # These end in LMHeadModel too, but see the token that they are to predict.
-        and family not in ("xlm", "xlnet", "flaubert")
-        # The BERT family has a language model's head that is causal only on request.
-        and ("bert" not in family or getattr(checkpoint.config, "is_decoder", False))
+        and _may_be_causal(checkpoint.config)
+        and checkpoint.wrapper is None
     )
 
 
+def _may_be_causal(config: Any) -> bool:
+    return (
+        not config.is_encoder_decoder
+        # These end in LMHeadModel too, but see the token that they are to predict.
+        and config.model_type not in ("xlm", "xlnet", "flaubert")
+        # The BERT family has a language model's head that is causal only on request.
+        and ("bert" not in config.model_type or getattr(config, "is_decoder", False))
+    )
+
+
+def _read(checkpoint: Checkpoint, request: Request) -> tuple[list[Text], list[Chat]]:
+    if not _may_be_causal(checkpoint.config):
+        raise UsageError(
+            f"{checkpoint.name} is a {checkpoint.architecture}, not a causal language model."
+        )
+    texts, chats = [], []
+    for source in open_sources(request.paths, request.read_options):
+        if holds_chats(source):
+            chats += read_chats(source)
+        else:
+            texts += read_texts(source)
+    return texts, chats
+
+
 def _perplexity(checkpoint: Checkpoint, request: Request) -> Case:
-    sources = open_sources(request.paths, request.read_options)
+    texts, chats = _read(checkpoint, request)
     encoder = Encoder(checkpoint.tokenizer(), checkpoint.config, request.max_length, causal=True)
-    blocks = list(encoder.blocks([text for source in sources for text in read_texts(source)]))
+    blocks = list(encoder.blocks(texts))
+    whole = [_templated(encoder.tokenizer, chat, chat.messages, False) for chat in chats]
+    # A system prompt that they all start with is one piece of evidence, however many there are.
+    shared = sum(takewhile(bool, (len(set(ids)) == 1 for ids in zip(*whole, strict=False))))
+    for at, (chat, ids) in enumerate(zip(chats, whole, strict=True)):
+        blocks += encoder.blocks_of(chat, ids, [], unscored=shared if at else 0)
     if not blocks:
         raise UsageError("No text has a second token to predict.")
     task = LanguageModel(shift=True)
-    return windowed_case(checkpoint, request, "CausalLM", encoder, blocks, task)
+    return windowed_case(checkpoint, request, "CausalLM", encoder, blocks, task, [])
+
+
+def _generation(checkpoint: Checkpoint, request: Request) -> Case:
+    if checkpoint.config.is_encoder_decoder:  # of no stated architecture, and chosen by --task
+        return encoder_decoder.GENERATION.build(checkpoint, request)
+    texts, chats = _read(checkpoint, request)
+    tokenizer, config, notes = checkpoint.tokenizer(), checkpoint.config, list[str]()
+    encoder = Encoder(tokenizer, config, request.max_length, causal=True)
+    limit = request.max_length or longest_input(tokenizer, config)
+    new_tokens = request.max_new_tokens or max(min(prompts.NEW_TOKENS, limit // 2), 2)
+    if (room := limit - new_tokens) <= len(encoder.prefix):
+        raise UsageError(
+            f"{new_tokens:,} new tokens leave no room for a prompt in a window of {limit:,}. "
+            "Lower --max-new-tokens."
+        )
+    length = room if request.max_length else min(room, _PROMPT_TOKENS)
+    found = list(_stretches(encoder, texts, length))
+    found += [Prompt(chat, _templated(tokenizer, chat, chat.asked, True)) for chat in chats]
+    fitting = [prompt for prompt in found if len(prompt.ids) <= room]
+    if len(fitting) < len(found):
+        first = next(prompt.source for prompt in found if len(prompt.ids) > room)
+        problem = (
+            f"{len(found) - len(fitting):,} of {len(found):,} prompts leave no room for "
+            f"{new_tokens:,} new tokens in a window of {limit:,} (see {place(first)})"
+        )
+        if not fitting:
+            raise UsageError(f"{problem}. Change --max-length or --max-new-tokens.")
+        notes.append(f"{problem}, and are left out.")
+    if texts and tokenizer.chat_template:
+        notes.append('texts are continued as they stand. To judge chat, give "messages".')
+    chosen = [_with_own_text(tokenizer, each) for each in prompts.sampled(fitting, request, notes)]
+    return prompts.generation_case(checkpoint, request, tokenizer, chosen, new_tokens, notes)
+
+
+def _stretches(encoder: Encoder, texts: Sequence[Text], length: int) -> Iterator[Prompt]:
+    step = length - len(encoder.prefix)
+    for text, pieces in zip(texts, encoder.pieces([text.text for text in texts]), strict=True):
+        for start in range(0, len(pieces), step):
+            yield Prompt(text, encoder.prefix + pieces[start : start + step])
+
+
+def _with_own_text(tokenizer: Any, prompt: Prompt) -> Prompt:
+    if isinstance(prompt.source, Text):
+        return Prompt(replace(prompt.source, text=tokenizer.decode(prompt.ids)), prompt.ids)
+    return prompt
+
+
+def _templated(tokenizer: Any, chat: Chat, messages: list[Any], is_prompt: bool) -> list[int]:
+    if not tokenizer.chat_template:
+        raise UsageError(f"{place(chat)}: this is a chat, but the model has no chat template.")
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, tools=chat.tools, add_generation_prompt=is_prompt, tokenize=False
+        )
+    except Exception as error:  # a template raises what it likes
+        raise UsageError(f"{place(chat)}: the chat template refuses this: {error}") from error
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
 PERPLEXITY = Kind(
@@ -39,3 +134,4 @@ PERPLEXITY = Kind(
     build=_perplexity,
     options=("max_length",),
 )
+GENERATION = replace(PERPLEXITY, task="generation", build=_generation, options=prompts.OPTIONS)

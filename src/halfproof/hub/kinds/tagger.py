@@ -3,12 +3,14 @@
 from typing import Any
 
 from halfproof.data.examples import place
+from halfproof.data.inputs import holds_tags, read_words
 from halfproof.data.read import read_sentences
 from halfproof.data.source import open_sources
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.encoder import Encoder
 from halfproof.hub.kind import Kind, Request
-from halfproof.hub.labels import match_tags
+from halfproof.hub.labels import match_tags, own_tags
+from halfproof.hub.texts import are_labelled
 from halfproof.hub.windowed import by_example, windowed_case
 from halfproof.tasks.base import Predictions
 from halfproof.tasks.batch import Batch
@@ -28,11 +30,16 @@ def _case(checkpoint: Checkpoint, request: Request) -> Case:
     # Byte-level tokenizers mark the start of a word by the space before it.
     tokenizer = checkpoint.tokenizer(add_prefix_space=True)
     encoder = Encoder(tokenizer, checkpoint.config, request.max_length, causal=False)
-    sentences = [sentence for source in sources for sentence in read_sentences(source)]
-    places = {tag: place(each) for each in reversed(sentences) for tag in each.tags}
-    labels = match_tags(checkpoint.labels, places, request.label_map)
+    notes: list[str] = []
+    if are_labelled(request, ((each, holds_tags(each)) for each in sources), "--tag-column", notes):
+        sentences = [sentence for source in sources for sentence in read_sentences(source)]
+        places = {tag: place(each) for each in reversed(sentences) for tag in each.tags}
+        labels = match_tags(checkpoint.labels, places, request.label_map)
+    else:
+        sentences = [sentence for source in sources for sentence in read_words(source)]
+        labels = own_tags(checkpoint.labels, request.label_map)
     examples, task = encoder.tagged(sentences, labels.ids), WindowedTagging(labels.names)
-    return windowed_case(checkpoint, request, "TokenClassification", encoder, examples, task)
+    return windowed_case(checkpoint, request, "TokenClassification", encoder, examples, task, notes)
 
 
 TAGGING = Kind(
@@ -40,5 +47,5 @@ TAGGING = Kind(
     models="token classifiers",
     recognises=lambda checkpoint: checkpoint.architecture.endswith("ForTokenClassification"),
     build=_case,
-    options=("label_map", "max_length"),
+    options=("label_map", "max_length", "no_labels"),
 )

@@ -1,43 +1,78 @@
-"""Text classifiers."""
+"""Classifiers of a text, or of a pair of texts."""
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
-from halfproof.data.examples import place
+import torch
+
+from halfproof.data.examples import Text, TextPair, place
+from halfproof.data.inputs import holds_labels, read_inputs
+from halfproof.data.pairs import holds_pairs, read_pairs
 from halfproof.data.read import read_labelled_texts
-from halfproof.data.source import open_sources
+from halfproof.data.source import Source, open_sources
+from halfproof.hub.batches import group_by_length, timed_first
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.encoder import Encoder
 from halfproof.hub.kind import Kind, Request
-from halfproof.hub.labels import match_classes
-from halfproof.hub.windowed import by_example, windowed_case
-from halfproof.tasks.base import Predictions
-from halfproof.tasks.batch import Batch
+from halfproof.hub.labels import Labels, match_classes, own_classes
+from halfproof.hub.pairs import EncodedPairs
+from halfproof.hub.texts import are_labelled, described
+from halfproof.hub.windowed import WindowedClassification, windowed_case
 from halfproof.tasks.case import Case
-from halfproof.tasks.classification import Classification
-
-
-class WindowedClassification(Classification):
-    """A text's scores are the mean of its windows' logits."""
-
-    def read(self, outputs: Any, batch: Batch) -> Predictions:
-        return super().read(by_example(outputs, batch, len(self.labels or ())).mean(1), batch)
 
 
 def _case(checkpoint: Checkpoint, request: Request) -> Case:
     checkpoint.require_one_class()
-    sources = open_sources(request.paths, request.read_options)
+    sources, notes = open_sources(request.paths, request.read_options), list[str]()
+    # Entailment is between two texts. Only --text-column says that a row already joins them.
+    infers = any("entail" in label.lower() for label in checkpoint.labels)
+    if (infers and request.read_options.text_column is None) or any(map(holds_pairs, sources)):
+        return _of_pairs(checkpoint, request, sources)
+    found = ((source, holds_labels(source)) for source in sources)
+    is_labelled = are_labelled(request, found, "--label-column", notes)
+    read = read_labelled_texts if is_labelled else read_inputs
+    texts = [text for source in sources for text in read(source)]
+    labels = _labels(checkpoint, request, texts)
     encoder = Encoder(checkpoint.tokenizer(), checkpoint.config, request.max_length, causal=False)
-    texts = [text for source in sources for text in read_labelled_texts(source)]
-    places = {text.label: place(text) for text in reversed(texts)}
-    labels = match_classes(checkpoint.labels, places, request.label_map)
     examples, task = encoder.labelled(texts, labels.ids), WindowedClassification(labels.names)
-    return windowed_case(checkpoint, request, "SequenceClassification", encoder, examples, task)
+    head = "SequenceClassification"
+    return windowed_case(checkpoint, request, head, encoder, examples, task, notes)
+
+
+def _of_pairs(checkpoint: Checkpoint, request: Request, sources: list[Source]) -> Case:
+    notes: list[str] = []
+    files = [(source, read_pairs(source, not request.no_labels)) for source in sources]
+    are_labelled(request, ((s, bool(some[0].label)) for s, some in files), "--label-column", notes)
+    pairs = [pair for _, some in files for pair in some]
+    labels = _labels(checkpoint, request, pairs)
+    encoded = EncodedPairs(checkpoint, pairs, request.max_length, notes)
+    groups = group_by_length(encoded.lengths, request.batch_size)
+    groups, timed_batches = timed_first(groups, encoded.lengths)
+    return Case(
+        request.name,
+        model=encoded.model(),
+        data=[
+            (encoded.inputs(group), torch.tensor([labels.ids[pairs[at].label] for at in group]))
+            for group in groups
+        ],
+        task=WindowedClassification(labels.names),
+        timed_batches=timed_batches,
+        example_text=partial(described, [pairs[at] for group in groups for at in group]),
+        notes=notes,
+    )
+
+
+def _labels(checkpoint: Checkpoint, request: Request, texts: Sequence[Text | TextPair]) -> Labels:
+    if not texts[0].label:
+        return own_classes(checkpoint.labels, request.label_map)
+    places = {text.label: place(text) for text in reversed(texts)}
+    return match_classes(checkpoint.labels, places, request.label_map)
 
 
 CLASSIFICATION = Kind(
     task="classification",
     models="text classifiers",
-    recognises=lambda checkpoint: checkpoint.architecture.endswith("ForSequenceClassification"),
+    recognises=lambda checkpoint: checkpoint.scores_texts and checkpoint.config.num_labels > 1,
     build=_case,
-    options=("label_map", "max_length"),
+    options=("label_map", "max_length", "no_labels"),
 )

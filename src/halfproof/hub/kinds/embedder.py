@@ -1,0 +1,213 @@
+"""Sentence embeddings, with the pooling, prompts and similarity of sentence-transformers."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from halfproof.data.examples import Text
+from halfproof.data.inputs import read_inputs_as
+from halfproof.data.pairs import DOCUMENT, QUERY, holds_pairs, read_pairs, relevances
+from halfproof.data.source import Source, open_sources
+from halfproof.errors import UsageError
+from halfproof.hub.batches import Group, group_by_length, timed_first
+from halfproof.hub.checkpoint import SAFE_WEIGHTS, Checkpoint, loading, require_library
+from halfproof.hub.encoder import window_size
+from halfproof.hub.kind import Kind, Request
+from halfproof.hub.texts import are_labelled, described, distinct, note_cut
+from halfproof.tasks.case import Case
+from halfproof.tasks.retrieval import Retrieval
+
+_EMBEDDER = "SentenceTransformer"
+
+
+class _Search(NamedTuple):
+    queries: list[Text]
+    documents: list[Text] | None  # None where each query is searched for among the others
+    grades: dict[str, dict[str, float]] | None  # of each query's relevant documents
+
+
+def _case(checkpoint: Checkpoint, request: Request) -> Case:
+    notes: list[str] = []
+    search = _read(request, notes)
+    if len(search.documents or search.queries[1:]) < 2:
+        raise UsageError(
+            "A query needs two documents or more to choose from. A plain text file has a text on "
+            "each line."
+        )
+    model = _load(checkpoint, request.max_length)
+    if checkpoint.wrapper != _EMBEDDER:
+        notes.append("the model names no pooling, so sentence-transformers' default is judged.")
+
+    if search.documents is None:
+        queries = documents = _Side(model, None, search.queries, request.batch_size, notes)
+    else:
+        queries = _Side(model, "query", search.queries, request.batch_size, notes)
+        documents = _Side(model, "document", search.documents, request.batch_size, notes)
+    index = {text.text: at for at, text in enumerate(documents.texts)}
+
+    def targets(texts: Sequence[Text]) -> dict[str, Any]:
+        # Finding itself is no test of a query.
+        parts: dict[str, Any] = {"exclude": [index.get(text.text) for text in texts]}
+        if grades := search.grades:
+            parts["relevant"] = [
+                {index[document]: grade for document, grade in grades[text.text].items()}
+                for text in texts
+            ]
+        return parts
+
+    similarity = model.similarity_fn_name
+    task = Retrieval(
+        [inputs for inputs, _ in documents.batches],
+        similarity=similarity
+        if similarity in ("cosine", "dot")
+        else partial(_by, model.similarity),
+        document_call=documents.call,
+        document_text=lambda at: documents.texts[at].text,
+    )
+    return Case(
+        request.name,
+        model=model,
+        data=[(inputs, targets(texts)) for inputs, texts in queries.batches],
+        task=task,
+        call=queries.call,
+        timed_batches=queries.timed_batches,
+        example_text=partial(described, queries.texts),
+        notes=notes,
+    )
+
+
+def _read(request: Request, notes: list[str]) -> _Search:
+    options = request.read_options
+    more = [
+        text
+        for source in open_sources(request.documents, options)
+        for text in read_inputs_as(source, DOCUMENT, options.document_column)
+    ]
+    sources = open_sources(request.paths, options)
+    # Beside --documents, a column's option may be for a file of only queries or only documents.
+    unnamed = replace(options, query_column=None, document_column=None) if more else options
+    if any(holds_pairs(replace(source, options=unnamed)) for source in sources):
+        return _read_pairs(request, sources, more, notes)
+    texts = [text for each in sources for text in read_inputs_as(each, QUERY, options.query_column)]
+    if not more:
+        return _Search(distinct(texts, _text, "texts", notes), None, None)
+    queries = distinct(texts, _text, "queries", notes)
+    return _Search(queries, distinct(more, _text, "documents", notes), None)
+
+
+def _read_pairs(
+    request: Request, sources: list[Source], more: list[Text], notes: list[str]
+) -> _Search:
+    """Each query is searched for among the documents of all of them."""
+    files = [(source, read_pairs(source, not request.no_labels)) for source in sources]
+    pairs = [pair for _, some in files for pair in some]
+    queries = {p.query: Text(p.query, "", p.path, p.line) for p in reversed(pairs)}
+    documents = {text.text: text for text in more}
+    documents |= {p.document: Text(p.document, "", p.path, p.line) for p in reversed(pairs)}
+    found = ((source, bool(some[0].label)) for source, some in files)
+    if not are_labelled(request, found, "--label-column", notes):
+        return _Search(list(queries.values()), list(documents.values()), None)
+
+    grades: dict[str, dict[str, float]] = defaultdict(dict)
+    for source, some in files:
+        for pair, grade in zip(some, relevances(source, some), strict=True):
+            if grade:
+                grades[pair.query][pair.document] = grade
+    if not grades:
+        raise UsageError("No query has a relevant document. Check --label-column.")
+    if left_out := len(queries) - len(grades):
+        notes.append(
+            f"{left_out:,} of {len(queries):,} queries are left out, with no relevant document."
+        )
+    return _Search([queries[query] for query in grades], list(documents.values()), grades)
+
+
+def _text(text: Text) -> str:
+    return text.text
+
+
+def _load(checkpoint: Checkpoint, max_length: int | None) -> Any:
+    require_library("sentence_transformers")
+    from sentence_transformers import SentenceTransformer
+
+    tokenizer = checkpoint.tokenizer()
+    with loading(checkpoint.name):
+        model = SentenceTransformer(
+            checkpoint.name, device="cpu", trust_remote_code=False, model_kwargs={**SAFE_WEIGHTS}
+        )
+    if max_length is not None:
+        tokenizer.model_max_length = float("inf")  # which holds the length that it was saved with
+        model.max_seq_length = window_size(tokenizer, checkpoint.config, max_length)
+    return model.eval()
+
+
+class _Side:
+    """Queries or documents as `encode_query` and `encode_document` read them, or as `encode`."""
+
+    def __init__(
+        self,
+        model: Any,
+        role: str | None,
+        texts: list[Text],
+        batch_size: int | None,
+        notes: list[str],
+    ) -> None:
+        task = {"task": role} if role else {}
+        name = role if role in model.prompts else model.default_prompt_name
+        prepared = partial(model.preprocess, prompt=model.prompts.get(name), **task)
+
+        def length(text: Text, **options: Any) -> int:
+            return int(prepared([text.text], **options)["input_ids"].shape[-1])
+
+        lengths = [max(length(text), 1) for text in texts]
+        limit, whole = max(lengths), {"text": {"truncation": False, "verbose": False}}
+        cut = [
+            text
+            for text, tokens in zip(texts, lengths, strict=True)
+            if tokens == limit and length(text, processing_kwargs=whole) > limit
+        ]
+        noun = {"query": "queries", "document": "documents", None: "texts"}[role]
+        note_cut(cut, len(texts), noun, limit, notes)
+
+        def batch(group: Group) -> tuple[dict[str, Any], list[Text]]:
+            some = [texts[at] for at in group]
+            return dict(prepared([text.text for text in some])), some
+
+        groups, self.timed_batches = timed_first(group_by_length(lengths, batch_size), lengths)
+        self.batches = list(map(batch, groups))
+        self.texts = [text for _, some in self.batches for text in some]
+        self.call = _Embed(task, model.truncate_dim, deepcopy(nn.Sequential(*list(model)[1:])))
+
+
+@dataclass(frozen=True)
+class _Embed:
+    task: dict[str, str]
+    width: int | None
+    pooling: nn.Module  # the modules after the transformer, in FP32
+
+    def __call__(self, model: Any, /, **features: Any) -> Tensor:
+        outputs = model(dict(features), **self.task)
+        if outputs["sentence_embedding"] is None:  # as the library's own exports, it ends sooner
+            tokens = outputs["token_embeddings"].float()
+            outputs = self.pooling.to(tokens.device)(features | {"token_embeddings": tokens})
+        return outputs["sentence_embedding"][:, : self.width]
+
+
+def _by(similarity: Any, queries: Tensor, documents: Tensor) -> Tensor:
+    """In FP32, as a vector index takes it."""
+    return similarity(queries.to(torch.float32), documents.to(torch.float32))
+
+
+RETRIEVAL = Kind(
+    task="retrieval",
+    models="sentence embedders",
+    recognises=lambda checkpoint: checkpoint.wrapper == _EMBEDDER,
+    build=_case,
+    options=("documents", "max_length", "no_labels"),
+)

@@ -1,0 +1,55 @@
+"""Encoder-decoders from text to text, such as T5, BART and Marian."""
+
+from halfproof.data.inputs import read_inputs
+from halfproof.data.source import open_sources
+from halfproof.errors import UsageError
+from halfproof.hub import prompts
+from halfproof.hub.checkpoint import Checkpoint
+from halfproof.hub.encoder import window_size
+from halfproof.hub.kind import Kind, Request
+from halfproof.hub.prompts import Prompt
+from halfproof.hub.texts import note_cut
+from halfproof.tasks.case import Case
+
+_GENERATORS = ("ForConditionalGeneration", "MTModel", "WithLMHeadModel", "EncoderDecoderModel")
+
+
+def _is_text_to_text(checkpoint: Checkpoint) -> bool:
+    from transformers import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+
+    return (
+        checkpoint.config.is_encoder_decoder
+        and checkpoint.architecture.endswith(_GENERATORS)
+        and type(checkpoint.config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        and checkpoint.wrapper is None
+    )
+
+
+def _case(checkpoint: Checkpoint, request: Request) -> Case:
+    sources = open_sources(request.paths, request.read_options)
+    texts = [text for source in sources for text in read_inputs(source)]
+    tokenizer, config, notes = checkpoint.tokenizer(), checkpoint.config, list[str]()
+    limit = window_size(tokenizer, config, request.max_length)
+    positions = getattr(config, "max_position_embeddings", None) or float("inf")
+    new_tokens = request.max_new_tokens or min(prompts.NEW_TOKENS, positions - 1)
+    if new_tokens >= positions:
+        raise UsageError(f"--max-new-tokens must be under {positions:,} for this model.")
+
+    whole = tokenizer([text.text for text in texts], truncation=False, verbose=False)["input_ids"]
+    chosen = prompts.sampled(list(map(Prompt, texts, whole)), request, notes)
+    cut = [text for text, ids in chosen if len(ids) > limit]
+    note_cut(cut, len(chosen), "prompts", limit, notes)
+    chosen = [
+        Prompt(text, tokenizer(text.text, truncation=True, max_length=limit)["input_ids"])
+        for text, _ in chosen
+    ]
+    return prompts.generation_case(checkpoint, request, tokenizer, chosen, int(new_tokens), notes)
+
+
+GENERATION = Kind(
+    task="generation",
+    models="encoder-decoders",
+    recognises=_is_text_to_text,
+    build=_case,
+    options=prompts.OPTIONS,
+)

@@ -1,0 +1,97 @@
+"""Models that give one score to a query and a document."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfproof.data.examples import Text, TextPair
+from halfproof.data.pairs import read_pairs, relevances
+from halfproof.data.source import open_sources
+from halfproof.errors import UsageError
+from halfproof.hub.batches import group_by_length, timed_first
+from halfproof.hub.checkpoint import Checkpoint
+from halfproof.hub.kind import Kind, Request
+from halfproof.hub.pairs import EncodedPairs
+from halfproof.hub.texts import are_labelled, described, distinct
+from halfproof.tasks.base import logits
+from halfproof.tasks.case import Case
+from halfproof.tasks.ranking import Ranking
+
+
+def _scores(model: Any, queries: list[dict[str, Any]]) -> list[Tensor]:
+    """Each query's documents run in batches of like length, and come back in the file's order."""
+    return [
+        torch.cat([logits(model(**batch))[:, 0] for batch in query["batches"]])[query["order"]]
+        for query in queries
+    ]
+
+
+def _case(checkpoint: Checkpoint, request: Request) -> Case:
+    if checkpoint.config.num_labels != 1:
+        raise UsageError(f"{checkpoint.name} does not give one score, so it ranks nothing.")
+    sources, notes = open_sources(request.paths, request.read_options), list[str]()
+    files = [(source, read_pairs(source, not request.no_labels)) for source in sources]
+    found = ((source, bool(pairs[0].label)) for source, pairs in files)
+    is_labelled = are_labelled(request, found, "--label-column", notes)
+    grades: dict[TextPair, float] = {}
+    for source, pairs in files if is_labelled else ():
+        grades |= dict(zip(pairs, relevances(source, pairs), strict=True))
+    pairs = [pair for _, some in files for pair in some]
+    pairs = distinct(pairs, lambda pair: (pair.query, pair.document), "pairs", notes)
+
+    by_query = defaultdict(list)
+    for at, pair in enumerate(pairs):
+        by_query[pair.query].append(at)
+    lists = [rows for rows in by_query.values() if len(rows) > 1]
+    if not lists:
+        raise UsageError(
+            "No query has two documents, so there is nothing to rank. To judge the scores "
+            "themselves, write an hp.Case with hp.Regression."
+        )
+    if is_labelled:
+        lists = [rows for rows in lists if any(grades[pairs[at]] for at in rows)]
+        if not lists:
+            raise UsageError("No query has a relevant document. Check --label-column.")
+    if left_out := len(by_query) - len(lists):
+        notes.append(
+            f"{left_out:,} of {len(by_query):,} queries are left out, with only one document"
+            f"{' or no relevant one' * is_labelled}."
+        )
+
+    encoded = EncodedPairs(checkpoint, pairs, request.max_length, notes)
+    tokens = [sum(encoded.lengths[at] for at in rows) for rows in lists]
+    order, timed_batches = timed_first(group_by_length(tokens, 1), tokens)
+    lists = [lists[at] for (at,) in order]
+
+    def batch(rows: list[int]) -> tuple[Any, Any]:
+        groups = group_by_length([encoded.lengths[at] for at in rows], request.batch_size)
+        query = {
+            "batches": [encoded.inputs([rows[at] for at in group]) for group in groups],
+            "order": torch.tensor([at for group in groups for at in group]).argsort(),
+        }
+        targets = torch.tensor([[grades[pairs[at]] for at in rows]]) if is_labelled else None
+        return ([query],), targets
+
+    firsts = [pairs[rows[0]] for rows in lists]
+    return Case(
+        request.name,
+        model=encoded.model(),
+        data=list(map(batch, lists)),
+        task=Ranking(),
+        call=_scores,
+        timed_batches=timed_batches,
+        example_text=partial(described, [Text(p.query, "", p.path, p.line) for p in firsts]),
+        notes=notes,
+    )
+
+
+RANKING = Kind(
+    task="ranking",
+    models="rerankers",
+    recognises=lambda checkpoint: checkpoint.scores_texts and checkpoint.config.num_labels == 1,
+    build=_case,
+    options=("max_length", "no_labels"),
+)

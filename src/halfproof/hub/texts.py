@@ -1,0 +1,59 @@
+"""What the kinds that read text share: their examples, and saying what became of them."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from halfproof.data.examples import Example, place
+from halfproof.data.source import Source
+from halfproof.errors import UsageError
+from halfproof.hub.kind import Request
+
+T = TypeVar("T")
+
+NO_LABELS = (
+    "the data has no labels, so FP32's own answers stand in for them. If it has, name their "
+    "column with {option}."
+)
+
+
+def are_labelled(
+    request: Request, found: Iterable[tuple[Source, bool]], option: str, notes: list[str]
+) -> bool:
+    """`found` says of each file whether it has labels. It is not read if none are wanted."""
+    if request.no_labels:
+        return False
+    paths = {has_labels: source.path for source, has_labels in found}
+    if len(paths) > 1:
+        raise UsageError(
+            f"{paths[True]} has labels, but {paths[False]} has none. To judge both by FP32's own "
+            "answers, give --no-labels."
+        )
+    if False in paths:
+        notes.append(NO_LABELS.format(option=option))
+    return True in paths
+
+
+def distinct(
+    items: Sequence[T], key: Callable[[T], Hashable], noun: str, notes: list[str]
+) -> list[T]:
+    """A repeat would narrow the interval with no new evidence."""
+    kept: dict[Hashable, T] = {}
+    for item in items:
+        kept.setdefault(key(item), item)
+    if repeats := len(items) - len(kept):
+        notes.append(f"{repeats:,} of {len(items):,} {noun} repeat others, and count once.")
+    return list(kept.values())
+
+
+def note_cut(cut: Sequence[Example], total: int, noun: str, limit: int, notes: list[str]) -> None:
+    if cut:
+        notes.append(
+            f"{len(cut):,} of {total:,} {noun} are cut to {limit:,} tokens, as in serving (see "
+            f"{place(cut[0])}). --max-length sets that."
+        )
+
+
+def described(examples: Sequence[Example], position: int) -> str:
+    """Grouping by length loses the file's order, so the text comes with its place."""
+    example = examples[position]
+    return f"{example.path.name}:{example.line}: {example.text}"
