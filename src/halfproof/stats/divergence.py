@@ -17,7 +17,7 @@ def kl_interval(divergences: Floats, tokens: Floats, failed: float) -> Interval:
     unseen = max(failed * float(tokens.max()) / total, float(shares.max()))
     upper = mean + unseen + Z_FOR_SKEWED * math.sqrt(spread + unseen**2)
     # No divergence is negative, so by Markov's inequality a twentieth of the mean is a bound too.
-    margin = t.ppf(0.95, count - 1) * math.sqrt(spread) if count > 1 else mean
+    margin = float(t.ppf(0.95, count - 1)) * math.sqrt(spread) if count > 1 else mean
     return Interval(mean, max(mean - margin, mean / 20), upper, count, spread, unseen)
 
 
