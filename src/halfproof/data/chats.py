@@ -44,8 +44,8 @@ def _message(source: Source, line: int, message: Any) -> dict[str, Any]:
         case {"role": str(), "tool_calls": list()} if not message.get("content"):
             message = message | {"content": ""}
     match message:
-        case {"role": str(), "content": str(content)} if not has_surrogate(content):
-            return dict(message)
+        case {"role": str(role), "content": str(content)} if not has_surrogate(content):
+            return {**message, "role": role.strip().lower()}
     raise source.error(line, 'each message needs a "role", and a "content" that is text.')
 
 

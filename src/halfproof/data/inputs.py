@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from halfproof.data.columns import LABEL, TAG, TEXT, TOKEN, Role, plain
 from halfproof.data.examples import Sentence, Text
-from halfproof.data.jsonl import records_in
+from halfproof.data.jsonl import read_json_tokens, records_in
 from halfproof.data.kinds import has_chunk_tags
 from halfproof.data.read import read_sentences, read_texts
-from halfproof.data.rows import DELIMITERS, evenness, likely_delimiters, sample
+from halfproof.data.rows import DELIMITERS, Row, evenness, likely_delimiters, sample
 from halfproof.data.slashes import holds_slashes
 from halfproof.data.source import Column, Source
 from halfproof.data.spans import span_key, words_in
 from halfproof.data.tables import read_table, table_header
+from halfproof.errors import UsageError
 
 _EVEN = 0.8  # prose has commas and spaces too, but not as many on each line
 _ID = re.compile(r"|(.*_)?id|idx|index|unnamed_0")
@@ -43,8 +44,12 @@ def read_words(source: Source) -> list[Sentence]:
     """The file's own tokens if it has those, and else its texts' words. Every tag is ""."""
     if holds_tags(source):
         found = [(each.tokens, each.line) for each in read_sentences(source)]
+    elif source.format == "jsonl" and TOKEN.matches(_keys(source), source.options.token_column):
+        found = read_json_tokens(source)
     else:
         found = [(words_in(each.text), each.line) for each in read_inputs(source)]
+    if not found:
+        raise UsageError(f"{source.path} holds no examples.")
     return [
         Sentence(words, [""] * len(words), source.path, [line] * len(words))
         for words, line in found
@@ -67,12 +72,11 @@ def holds_labels(source: Source) -> bool:
 
 def holds_tags(source: Source) -> bool:
     options = source.options
+    if source.format == "jsonl" and options.tag_column is None:
+        spans = span_key(source, list(records_in(source)), TAG)
+        return bool(spans or TAG.matches(_keys(source), None))
     if options.tag_column is not None or options.token_column is not None:
         return True
-    if source.format == "jsonl":
-        keys = _keys(source)
-        spans = span_key(source, list(records_in(source)), TAG)
-        return bool(spans or TAG.matches(keys, None) or not TEXT.matches(keys, options.text_column))
     if source.format in ("conll", "conllu", "lines", "text"):
         return source.format != "text"
     if _is_tagged(source):
@@ -94,8 +98,17 @@ def _is_plain(source: Source) -> bool:
         return source.format == "text"
     if options.text_column is not None or options.delimiter or table_header(source):
         return False
-    is_even = any(evenness(sample(source, mark)) >= _EVEN for mark in DELIMITERS)
-    return not is_even and likely_delimiters(source) != ["\t"]
+    is_table = any(_are_columns(sample(source, mark)) for mark in DELIMITERS)
+    return not is_table and likely_delimiters(source) != ["\t"]
+
+
+def _are_columns(rows: list[Row]) -> bool:
+    """Each line of prose may have a comma, but not a label or an id beside it."""
+    edges = ({cells[at] for _, cells in rows if len(cells) > 1} for at in (0, -1))
+    return evenness(rows) >= _EVEN and any(
+        len(edge) > 1 and (2 * len(edge) <= len(rows) or not any(" " in cell for cell in edge))
+        for edge in edges
+    )
 
 
 def _first_cells(source: Source) -> list[str]:

@@ -34,6 +34,13 @@ def read_json_sentences(source: Source, role: Role = TAG) -> list[Sentence]:
     return sentences
 
 
+def read_json_tokens(source: Source) -> list[tuple[list[str], int]]:
+    """Each record's tokens and its line, where there are no tags."""
+    chosen = source.options.token_column
+    found = ((_strings(source, at, each, TOKEN, chosen), at) for at, each in records_in(source))
+    return [(tokens, line) for tokens, line in found if tokens]
+
+
 def read_json_texts(source: Source, labelled: bool) -> list[Text]:
     options, texts = source.options, []
     for line, record in records_in(source):

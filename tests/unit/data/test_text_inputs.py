@@ -57,6 +57,7 @@ def test_texts_are_read_alike_and_labels_are_noticed(source, name, text, has_lab
         ("a.txt", "Ada ran.\n\nIt is fine by me\n", False),
         ("a.csv", "id,text\n1,Ada ran.\n2,It is fine by me\n", False),
         ("a.jsonl", '{"text": "Ada ran."}\n{"text": "It is fine by me"}', False),
+        ("a.jsonl", '{"tokens": ["Ada", "ran", "."]}', False),
         ("a.txt", "Ada B-PER\nran O\n. O\n\nIt O\n", True),
         ("a.txt", "Ada NOUN\nran VERB\n. PUNCT\n\nIt PRON\n", True),
         ("a.txt", "Ada/PER ran/v ./w\nIt/r is/v\n", True),
@@ -67,6 +68,13 @@ def test_words_come_with_tags_or_without(source, name, text, has_tags):
     opened = source(name, text)
     assert holds_tags(opened) == has_tags
     assert read_words(opened)[0].tokens == ["Ada", "ran", "."]
+
+
+def test_a_comma_on_each_line_is_still_prose(source):
+    lines = rows("Translate, please: {at} of them").splitlines()
+    opened = source("a.txt", "\n".join(lines))
+    assert [each.text for each in read_inputs(opened)] == lines
+    assert not holds_labels(opened)
 
 
 @pytest.mark.parametrize("text", ["question\nwhy\nhow\n", "qid\tquery\n1\twhy\n2\thow\n"])
