@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from halfproof.tasks.matching import Matching as Matching
     from halfproof.tasks.outputs import Outputs as Outputs
     from halfproof.tasks.ranking import Ranking as Ranking
+    from halfproof.tasks.regression import Regression as Regression
     from halfproof.tasks.retrieval import Retrieval as Retrieval
     from halfproof.tasks.tagging import Tagging as Tagging
     from halfproof.tasks.transcription import Transcription as Transcription
@@ -63,6 +64,7 @@ _HOMES = {
     "Outputs": "tasks.outputs",
     "Plan": "lowering.plan",
     "Ranking": "tasks.ranking",
+    "Regression": "tasks.regression",
     "Relative": "record.limits",
     "Retrieval": "tasks.retrieval",
     "SpeedResult": "record.rows",

@@ -155,6 +155,7 @@ def record(evidence: Evidence, examples: Iterable[Compared | None], position: in
     changed = []
     for index, example in enumerate(examples, position):
         if example is None:
+            evidence.accumulator.skip()
             continue
         evidence.accumulator.add(example.pair)
         evidence.examples += 1

@@ -27,10 +27,9 @@ from halfproof.record.limits import Limit
 from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.counts import ACCURACY
 from halfproof.stats.metric import Floats
-from halfproof.stats.residuals import MAE, RMSE
 from halfproof.tasks.accumulator import Judgement, Pair
+from halfproof.tasks.estimates import Columns, EstimateAccumulator
 from halfproof.tasks.matches import MatchAccumulator, MatchPair
-from halfproof.tasks.measures import MeasureAccumulator, measured_pairs
 
 Side = tuple[Source, list[Value]]
 
@@ -80,20 +79,9 @@ def score_numbers(source: Source, runs: list[Source], predicted_column: str | No
     for (each, values), numbers in zip(sides, (gold, found[0]), strict=False):
         for at in np.flatnonzero(~np.isfinite(numbers)):
             raise each.error(values[at].line, "the number is missing, or is not finite.")
-    fp32, low, metrics = found[0], found[-1], (MAE, RMSE)
-    with np.errstate(all="ignore"):
-        before, after = (
-            [np.stack(np.broadcast_arrays(*m.statistics(side, gold)), 1) for m in metrics]
-            for side in (fp32, low)
-        )
-
-    def describe(at: int) -> str:
-        return f"{fp32[at]:.7g} became {low[at]:.7g} (gold: {gold[at]:.7g})"
-
-    pairs = measured_pairs(
-        metrics, before, after, [partial(describe, at) for at in range(len(gold))]
-    )
-    accumulator = MeasureAccumulator(metrics)
+    fp32, low = found[0], found[-1]
+    table = np.stack([gold, fp32, low])
+    pairs, accumulator = Columns.of(table, by_column=False).estimates(table), EstimateAccumulator()
     for pair in pairs:
         accumulator.add(pair)
 

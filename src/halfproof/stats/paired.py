@@ -55,22 +55,26 @@ def paired_interval(
     if not stakes.any():
         return None
     spread, skew = float(weights @ shares**2), float(weights @ shares**3)
+    drop = float(metric.harm(fp32_total, low_total))
+    typical = float(weights @ stakes**3 / (weights @ stakes**2))
+    worst = typical if is_bounded else max(typical, float(shares.max()), overrun)
+    lower, upper = (bound(drop, spread, skew, each, comparisons) for each in (-typical, worst))
+    return Interval(drop, lower, upper, int(weights.sum()), spread, worst)
 
+
+def bound(drop: float, spread: float, skew: float, unseen: float, comparisons: int = 1) -> float:
+    """Few examples differ, so their spread alone would collapse. Allow for one more, `unseen`.
+
+    That is negative for the lower bound. `spread` and `skew` sum the shares' squares and cubes.
+    """
     z, skew_weight = Z, SKEW
     if comparisons > 1:
         z = NormalDist().inv_cdf(1 - 0.05 / comparisons)
         skew_weight *= (2 * z**2 + 1) / 6.41
-    drop = float(metric.harm(fp32_total, low_total))
-
-    def bound(unseen: float) -> float:
-        """Few examples differ, so their spread alone would collapse. Allow for one more."""
-        variance = spread + unseen**2
-        margin = math.copysign(abs(unseen) + z * math.sqrt(variance), unseen)
-        return drop + margin + skew_weight * (skew + unseen**3) / variance
-
-    typical = float(weights @ stakes**3 / (weights @ stakes**2))
-    worst = typical if is_bounded else max(typical, float(shares.max()), overrun)
-    return Interval(drop, bound(-typical), bound(worst), int(weights.sum()), spread, worst)
+    if not (variance := spread + unseen**2):
+        return drop
+    margin = math.copysign(abs(unseen) + z * math.sqrt(variance), unseen)
+    return drop + margin + skew_weight * (skew + unseen**3) / variance
 
 
 def mean_interval(rises: Floats, tokens: Floats) -> Interval:

@@ -1,29 +1,128 @@
-"""The metrics of a predicted number."""
+"""The errors of predicted numbers, and bounds on their rise. docs/methods.md has the rule."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Self
 
 import numpy as np
 
-from halfproof.stats.metric import Metric
+from halfproof.stats.metric import Floats, Metric
+from halfproof.stats.paired import Interval, bound
 
 # A number can be off by any amount, which no sample bounds. An example counts as wholly failed
 # when its error has grown by this many times FP32's mean error, or its square by the square.
-_FAILURE = 3
+FAILURE = 3
+# Rounding does not move a prediction by this share of the targets' standard deviation.
+_BREAK = 0.2
 
-MAE = Metric(
-    "mae",
-    statistics=lambda predicted, gold: (abs(predicted - gold), 1),
-    score=lambda error, count: error / count,
-    failed=lambda error, count: (error + _FAILURE * error.mean(), count),
-    higher_is_better=False,
-    relative=True,
-)
 
-RMSE = Metric(
-    "rmse",
-    statistics=lambda predicted, gold: (np.square(predicted - gold), 1, gold, np.square(gold)),
-    score=lambda square, count, *_: np.sqrt(square / count),
-    failed=lambda square, *rest: (square + _FAILURE**2 * square.mean(), *rest),
-    higher_is_better=False,
-    relative=True,
-    # Always answering the mean scores the targets' standard deviation.
-    chance=lambda _, count, gold, squares: np.sqrt(max(squares / count - (gold / count) ** 2, 0)),
-)
+def _mean_error(name: str, power: int) -> Metric:
+    return Metric(
+        name,
+        statistics=lambda predicted, gold: (abs(predicted - gold) ** power, 1),
+        score=lambda errors, count: (errors / count) ** (1 / power),
+        failed=lambda errors, count: (errors + FAILURE**power * errors.mean(), count),
+        higher_is_better=False,
+        relative=True,
+    )
+
+
+POWERS = {_mean_error("mae", 1): 1, _mean_error("rmse", 2): 2}
+MAE, RMSE = POWERS
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Sums over examples, which take the same room however many there are.
+
+    The last axis of each is the column. An example may have several values in one, or none.
+    """
+
+    counts: Floats  # of the examples' numbers of values, to the powers 0 to 3
+    errors: Floats  # FP32's, to the powers 1 and 2
+    rises: Floats  # for each of those, the examples' rises to the powers 1 to 3
+    worst: Floats  # for each of those, the largest rise
+    move: Floats  # the largest RMS change in an example's predictions
+    ends: Floats  # the greatest target, and the least one negated
+    mean: Floats  # of the targets
+    squares: Floats  # the targets', about their mean
+
+    @classmethod
+    def of(cls, gold: Floats, fp32: Floats, low: Floats) -> Self:
+        """Each is `[examples, values, columns]`. A target of NaN is missing."""
+        known = ~np.isnan(gold)
+        count = known.sum(1).astype(np.float64)
+
+        def summed(values: Floats) -> Floats:
+            return np.where(known, values, 0).sum(1)
+
+        before, after = (
+            np.stack([summed(abs(side - gold) ** power) for power in POWERS.values()])
+            for side in (fp32, low)
+        )
+        rise, mean = after - before, summed(gold).sum(0) / count.sum(0).clip(1)
+        return cls(
+            counts=np.stack([count > 0, count, count**2, count**3]).sum(1),
+            errors=before.sum(1),
+            rises=np.stack([rise, rise**2, rise**2 * rise], 1).sum(2),
+            worst=rise.max(1),
+            move=np.sqrt(summed((low - fp32) ** 2) / count.clip(1)).max(0),
+            ends=np.where(known, np.stack([gold, -gold]), -np.inf).max((1, 2)),
+            mean=mean,
+            squares=summed((gold - mean) ** 2).sum(0),
+        )
+
+    def __add__(self, other: Self) -> Self:
+        parts = {}
+        for field in fields(self):
+            join = np.maximum if field.name in ("worst", "move", "ends") else np.add
+            parts[field.name] = join(getattr(self, field.name), getattr(other, field.name))
+        # Chan's update, since plain squares would lose targets that share a large offset.
+        gap, share = other.mean - self.mean, other.values / parts["counts"][1].clip(1)
+        parts["mean"] = self.mean + gap * share
+        parts["squares"] += gap**2 * share * self.values
+        return type(self)(**parts)
+
+    @property
+    def values(self) -> Floats:
+        return self.counts[1]
+
+    @property
+    def deviation(self) -> Floats:
+        """The targets', which is the RMSE of always answering their mean."""
+        return np.sqrt(self.squares / self.values.clip(1))
+
+    def score(self, metric: Metric) -> Floats:
+        """FP32's."""
+        return metric.of(np.stack([self.errors[POWERS[metric] - 1], self.values.clip(1)], -1))
+
+    def interval(self, metric: Metric, column: int, comparisons: int = 1) -> Interval:
+        """Bounds on the rise in a column that has values. `comparisons` widens the lower one."""
+        power = POWERS[metric]
+        examples, values, squares, cubes = self.counts[:, column].tolist()
+        before = float(self.errors[power - 1, column]) / values
+        rise, spread, skew = (self.rises[power - 1, :, column] / values ** np.arange(1, 4)).tolist()
+        size = cubes / squares / values  # of a typical example, as a share of the column
+        typical = FAILURE**power * before * size
+        worst = max(typical, float(self.worst[power - 1, column]) / values)
+        deviation, mean = math.sqrt(self.squares[column] / values), self.mean[column]
+        if self.move[column] > _BREAK * deviation:
+            # Examples break, and most of the harm is in the few with the farthest targets, which
+            # a sample tends to miss. Allow for one of those answering the mean.
+            reach = float((self.ends[:, column] - [mean, -mean]).max())
+            worst = max(worst, abs(deviation * reach) ** (power / 2) * size)
+
+        def rooted(rise: float) -> float:
+            return max(before + rise, 0) ** (1 / power) - before ** (1 / power)
+
+        lower = bound(rise, spread, skew, -typical, comparisons)
+        upper = bound(rise, spread, skew, worst)
+        slope = before ** (1 / power - 1) / power if before else 1.0
+        return Interval(
+            rooted(rise),
+            rooted(lower),
+            rooted(upper),
+            int(examples),
+            spread * slope**2,
+            worst * slope,
+        )

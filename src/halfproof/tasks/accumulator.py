@@ -53,6 +53,9 @@ class Accumulator(ABC, Generic[P]):
         """How many changed, and the worst, where that is known only once all have run."""
         return None
 
+    def skip(self) -> None:
+        """Is told of an example that is left out, which `ranked` counts in its positions."""
+
     def place(self, positions: Iterable[int]) -> None:
         """Says where a rank's examples lie in all the data, for `ranked`."""
 

@@ -99,6 +99,15 @@ def at_chance(evidence: str) -> Outcome:
     )
 
 
+def nothing_to_lose(metric: Metric, fp32: float, chance: float) -> Outcome:
+    return Outcome(
+        Cause.AT_CHANCE,
+        f"FP32's {metric.name} is {fp32:.6g}, and a model that ignores its input would have "
+        f"{chance:.6g}, so there is no accuracy to lose.\nCheck the weights, and that the targets "
+        "line up with the predictions.",
+    )
+
+
 def one_answer(answer: str) -> Outcome:
     return Outcome(
         Cause.AT_CHANCE,

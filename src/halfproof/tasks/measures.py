@@ -10,11 +10,11 @@ import numpy as np
 from halfproof.errors import UsageError
 from halfproof.record.limits import Limit
 from halfproof.record.rows import Score
-from halfproof.record.verdicts import Cause, Outcome
+from halfproof.record.verdicts import Outcome
 from halfproof.stats.metric import Floats, Metric
 from halfproof.stats.paired import paired_interval
 from halfproof.tasks.accumulator import Accumulator, Judgement
-from halfproof.tasks.judging import judge_metric, most_serious
+from halfproof.tasks.judging import judge_metric, most_serious, nothing_to_lose
 
 Measures = Sequence[Floats]  # for each metric, `[examples, statistics]`
 
@@ -107,9 +107,4 @@ def _at_chance(metric: Metric, score: Score, fp32: Floats) -> Outcome | None:
         chance = float(metric.chance(*fp32.sum(0)) if metric.chance else failed)
     if not metric.sign * (score.fp32 - chance) <= (score.limit or 0):
         return None
-    return Outcome(
-        Cause.AT_CHANCE,
-        f"FP32's {metric.name} is {score.fp32:.6g}, and a model that ignores its input would have "
-        f"{chance:.6g}, so there is no accuracy to lose.\nCheck the weights, and that the targets "
-        "line up with the predictions.",
-    )
+    return nothing_to_lose(metric, score.fp32, chance)

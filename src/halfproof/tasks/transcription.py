@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import torch
 
 from halfproof.errors import UsageError
 from halfproof.record.limits import Limit
 from halfproof.stats.metric import Metric
 from halfproof.tasks.accumulator import Judgement
-from halfproof.tasks.base import Measured, Task
+from halfproof.tasks.base import Measured, Predictions, Task
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.examples import describe_change
+from halfproof.tasks.hidden_scores import has_nonfinite_scores
 from halfproof.tasks.judging import most_serious, one_answer
 from halfproof.tasks.measures import MeasureAccumulator, MeasuredPair
+from halfproof.tasks.runner import ModelRunner
 
+_ERRORS = "word errors"  # in FP32's cache, its latest inputs and their errors
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces. Were a sentence one
 # word, a single error in FP32 would hide any more.
 _UNSPACED = re.compile(
@@ -94,7 +98,22 @@ class Transcription(Task):
 
         self.metrics = (replace(WER, statistics=statistics),)
 
+    def run(self, model: ModelRunner, batch: Batch) -> Predictions:
+        """Decoding turns a NaN into a blank or a word, so where errors rose, it is looked for."""
+        read = self.read(model.outputs(batch), batch)
+        found, errors = read[0], read[1][:, 0]
+        if model.reference is None:
+            model.cache[_ERRORS] = batch.inputs, errors
+            return read
+        inputs, before = model.reference.cache.get(_ERRORS, (None, 0))
+        worse = errors > (before if inputs is batch.inputs else 0)
+        if worse.any() and (broken := worse & has_nonfinite_scores(model, batch)).any():
+            found[broken & ~has_nonfinite_scores(model.reference, batch)] = torch.nan
+        return read
+
     def predictions(self, outputs: Any, batch: Batch) -> Any:
+        if isinstance(outputs, tuple) and outputs and isinstance(outputs[0], list):
+            outputs = outputs[0]  # the scores follow
         texts = [outputs] if isinstance(outputs, str) else outputs
         is_listed = isinstance(texts, list | tuple | np.ndarray)
         if not is_listed or not all(isinstance(text, str) for text in texts):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from scripted import judged
 from specimens import SPECIMENS
+from torch import nn
 
 import halfproof as hp
 from halfproof.record.words import metric_name
@@ -116,3 +117,40 @@ def test_a_failure_is_diagnosed():
     diagnosis = hp.diagnose(case, "bf16", mode="cast")
     assert (diagnosis.result.cause, diagnosis.confirmation.verdict) == ("accuracy", "pass")
     assert diagnosis.plan == hp.Plan("bf16", "cast", [specimen.culprit])
+
+
+class Reader(nn.Module):
+    """In FP16 its first layer overflows on a loud clip, and the norm makes that NaN."""
+
+    def __init__(self, decodes):
+        super().__init__()
+        self.gain, self.norm, self.decodes = nn.Linear(4, 4, bias=False), nn.LayerNorm(4), decodes
+        self.gain.weight.data = 100 * torch.eye(4)
+
+    def forward(self, x):
+        scores = self.norm(self.gain(x))
+        return spoken(scores.argmax(1)) if self.decodes else scores
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+@pytest.mark.parametrize("call", [None, decode], ids=["in forward", "in call"])
+def test_a_nan_is_not_hidden_by_decoding(call, labelled):
+    ids = torch.arange(2000) % 4
+    clips = torch.eye(4)[ids]
+    clips[7] *= 1000
+    data = [(clips, spoken(ids) if labelled else None)]
+    case = hp.Case("speech", Reader(call is None), data, hp.Transcription(), call=call)
+    assert hp.check_accuracy(case, "bf16", mode="cast").verdict == "pass"
+    result = hp.check_accuracy(case, "fp16", mode="cast")
+    assert result.metrics["wer"].value < 0.001
+    assert (result.cause, [each.index for each in result.changed_examples]) == ("nonfinite", [7])
+
+
+def test_scores_may_follow_the_texts():
+    scores = torch.zeros(600, 3)
+    broken = scores.index_fill(0, torch.tensor([5]), math.nan)
+    verdicts = [
+        judged(hp.Transcription(), (HEARD, scores), (HEARD, low), SAID).cause
+        for low in (scores, broken)
+    ]
+    assert verdicts == [None, "nonfinite"]

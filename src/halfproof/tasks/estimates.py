@@ -1,0 +1,232 @@
+"""Predicted numbers against true ones: their errors by column, and the verdict. No torch."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from halfproof.record.limits import Limit, as_share
+from halfproof.record.rows import Score
+from halfproof.record.verdicts import Cause, Outcome
+from halfproof.stats.metric import Floats, Metric
+from halfproof.stats.paired import Interval
+from halfproof.stats.residuals import FAILURE, MAE, POWERS, RMSE, Residuals
+from halfproof.tasks.accumulator import Accumulator, Judgement
+from halfproof.tasks.judging import judge_metric, most_serious, nothing_to_lose
+
+Axis = tuple[int, int]  # a dimension, counted from the end, and its length
+_POOLED: Axis = (0, 1)
+_BLOCK = 1 << 14  # values that are summed at a time
+# Examples are ranked by each column's MAE, which moves as they arrive. So a few more are kept.
+_KEPT = 20
+_POOL_THEM = "If the columns share a unit, hp.Regression(by_column=False) pools them."
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """One example. `values` stacks its targets, FP32's numbers and the low precision's."""
+
+    values: Floats
+    changed: bool
+    harm: float  # how much its error rose, over FP32's MAE, in its worst column
+    column: tuple[int, int]  # that column's dimension, and its place there
+
+    @property
+    def damage(self) -> float:
+        return self.harm / FAILURE
+
+    def describe(self) -> str:
+        gold, fp32, low = self.values
+        rises = np.where(np.isnan(gold), -np.inf, abs(low - gold) - abs(fp32 - gold))
+        dim, at = self.column
+        if dim:
+            rises = np.where(np.indices(gold.shape)[dim] == at, rises, -np.inf)
+        place = np.unravel_index(rises.argmax(), gold.shape)
+        where = f"at {list(map(int, place))}, " * (gold.size > 1)
+        return f"{where}{fp32[place]:.7g} became {low[place]:.7g} (gold: {gold[place]:.7g})"
+
+
+def _by_column(values: Floats, dim: int) -> Floats:
+    """`[3, examples, ...]` as `[3, examples, values, columns]`."""
+    moved = np.moveaxis(values, dim, -1) if dim else values[..., None]
+    return moved.reshape(*values.shape[:2], -1, moved.shape[-1])
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The errors along each dimension that is as long in every example. Any may mix units."""
+
+    along: dict[Axis, Residuals]
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def of(cls, values: Floats, by_column: bool) -> Self:
+        dims = range(-1, 1 - values.ndim, -1) if by_column else ()
+        axes = [(dim, values.shape[dim]) for dim in dims if values.shape[dim] > 1]
+        return cls({axis: Residuals.of(*_by_column(values, axis[0])) for axis in [*axes, _POOLED]})
+
+    @np.errstate(all="ignore")
+    def __add__(self, other: Self) -> Self:
+        shared = [axis for axis in self.along if axis in other.along]
+        return type(self)({axis: self.along[axis] + other.along[axis] for axis in shared})
+
+    @property
+    def judged(self) -> dict[Axis, Residuals]:
+        return {axis: each for axis, each in self.along.items() if axis != _POOLED} or self.along
+
+    @np.errstate(all="ignore")
+    def estimates(self, values: Floats) -> list[Estimate]:
+        """For `[3, examples, ...]`."""
+        harms, moves, columns = [], [], list[tuple[int, int]]()
+        for (dim, length), residuals in self.judged.items():
+            gold, fp32, low = _by_column(values, dim)
+            known = ~np.isnan(gold)
+            rises = np.where(known, abs(low - gold) - abs(fp32 - gold), 0).sum(1)
+            scale = residuals.score(MAE) * known.sum(1)
+            harm = np.nan_to_num(np.where(rises == 0, 0, rises / scale), nan=np.inf, posinf=np.inf)
+            harms.append(np.where(known.any(1), harm, -np.inf))
+            moves.append(abs(harm).max(1))
+            columns += [(dim, at) for at in range(length)]
+        table = np.hstack(harms)
+        changed = np.max(moves, 0) > 0.01  # numbers always move a little
+        rows = changed.tolist(), table.max(1).tolist(), table.argmax(1).tolist()
+        return [
+            Estimate(values[:, row], moved, harm, columns[worst])
+            for row, (moved, harm, worst) in enumerate(zip(*rows, strict=True))
+        ]
+
+
+class EstimateAccumulator(Accumulator[Estimate]):
+    """Sums for each column and the worst few examples, so memory does not grow with the data."""
+
+    def __init__(self, by_column: bool = True) -> None:
+        self._by_column = by_column
+        self._columns: Columns | None = None
+        self._position = self._ranked_at = self._changed = 0
+        self._waiting: list[tuple[int, Estimate]] = []
+        self._worst: list[tuple[int, Estimate]] = []
+
+    def add(self, pair: Estimate) -> None:
+        if self._waiting and (
+            self._waiting[0][1].values.shape != pair.values.shape
+            or len(self._waiting) * pair.values.size > _BLOCK
+        ):
+            self.columns()
+        self._waiting.append((self._position, pair))
+        self._changed += pair.changed
+        self._position += 1
+
+    def skip(self) -> None:
+        self._position += 1
+
+    def place(self, positions: Iterable[int]) -> None:
+        self.columns()
+        worst = dict(self._worst)
+        self._worst = [(at, worst[own]) for own, at in enumerate(positions) if own in worst]
+
+    def merge(self, other: Self) -> None:
+        self._changed += other._changed
+        if theirs := other.columns():
+            self._include(theirs)
+            self._worst += other._worst
+
+    def columns(self) -> Columns | None:
+        """Of every example so far."""
+        if self._waiting:
+            positions, pairs = zip(*self._waiting, strict=True)
+            values, self._waiting = np.stack([pair.values for pair in pairs], 1), []
+            columns = self._include(Columns.of(values, self._by_column))
+            found = _worst_of(zip(positions, columns.estimates(values), strict=True))
+            copies = [(at, replace(pair, values=pair.values.copy())) for at, pair in found]
+            self._worst = _worst_of(self._worst + copies)
+            if self._position >= 2 * self._ranked_at:
+                self._rank()
+        return self._columns
+
+    def _include(self, more: Columns) -> Columns:
+        self._columns = self._columns + more if self._columns else more
+        return self._columns
+
+    def _rank(self) -> None:
+        """Anew, by the columns' latest MAE."""
+        if columns := self._columns:
+            worst = ((at, columns.estimates(pair.values[:, None])[0]) for at, pair in self._worst)
+            self._worst, self._ranked_at = _worst_of(worst), self._position
+
+    def ranked(self, most: int) -> tuple[int, list[tuple[float, int, str]]]:
+        self.columns()
+        self._rank()
+        worst = [(pair.harm, at, pair.describe()) for at, pair in self._worst[:most]]
+        return self._changed, worst
+
+    @np.errstate(all="ignore")  # non-finite scores have a cause of their own
+    def judge(self, limit: Limit) -> Judgement:
+        columns = self.columns()
+        assert columns
+        last = next((each for (dim, _), each in columns.along.items() if dim == -1), None)
+        whole = last or columns.along[_POOLED]
+        scores, outcomes = dict[str, Score](), list(_at_chance(columns, limit))
+        for metric in POWERS:
+            scores[metric.name], outcome = _judge_mean(metric, whole, limit)
+            outcomes.append(outcome)
+        examples = int(columns.along[_POOLED].counts[0, 0])
+        outcome = most_serious(outcomes, examples)
+        # The mean is all in the columns with the largest unit.
+        for name, score, own in heapq.nlargest(1, _columns_over(columns, limit), key=_severity):
+            if most_serious([outcome, own], examples) is not outcome:
+                scores[name], outcome = score, replace(own, reason=f"{own.reason}\n{_POOL_THEM}")
+        return Judgement(outcome, scores)
+
+
+def _worst_of(pairs: Iterable[tuple[int, Estimate]]) -> list[tuple[int, Estimate]]:
+    changed = (each for each in pairs if each[1].changed)
+    return heapq.nlargest(_KEPT, changed, key=lambda each: (each[1].harm, -each[0]))
+
+
+def _judge_mean(metric: Metric, residuals: Residuals, limit: Limit) -> tuple[Score, Outcome]:
+    """Over the columns, as scikit-learn takes it. Their bounds' mean lets them break together."""
+    known = np.flatnonzero(residuals.values)
+    parts = np.array([astuple(residuals.interval(metric, at)) for at in known])
+    rise, lower, upper, _, spread, unseen = parts.mean(0).tolist()
+    interval = Interval(rise, lower, upper, int(parts[:, 3].max()), spread, unseen)
+    fp32 = float(residuals.score(metric)[known].mean())
+    return judge_metric(metric, fp32, fp32 + rise, interval, limit)
+
+
+def _severity(column: tuple[str, Score, Outcome]) -> tuple[bool, float]:
+    _, score, outcome = column
+    return outcome.cause == Cause.ACCURACY, score.value / score.fp32 if score.fp32 else np.inf
+
+
+def _columns_over(columns: Columns, limit: Limit) -> Iterator[tuple[str, Score, Outcome]]:
+    """The columns that are not shown to be within the limit."""
+    axes = {dim: each for (dim, _), each in columns.along.items() if dim}
+    comparisons = sum(len(each.values) for each in axes.values())
+    for dim, residuals in axes.items():
+        for metric in POWERS:
+            scores = residuals.score(metric).tolist()
+            for at in np.flatnonzero(residuals.values).tolist():
+                interval, fp32 = residuals.interval(metric, at, comparisons), scores[at]
+                if interval.upper <= as_share(limit) * fp32:
+                    continue
+                name = f"{metric.name} of column {at}" + f" in dimension {dim}" * (dim != -1)
+                low = fp32 + interval.drop
+                if fp32:
+                    score, outcome = judge_metric(
+                        replace(metric, name=name), fp32, low, interval, limit
+                    )
+                else:
+                    score = Score(0.0, low, -low, limit=0.0, higher_is_better=False)
+                    outcome = Outcome(Cause.ACCURACY, f"{name} rose from 0 to {low:.6g}.")
+                yield name, score, outcome
+
+
+def _at_chance(columns: Columns, limit: Limit) -> Iterator[Outcome]:
+    """Whether answering each column's mean would be within the limit."""
+    for residuals in columns.judged.values():
+        fp32, chance = residuals.score(RMSE), residuals.deviation
+        if (chance <= fp32 * (1 + as_share(limit))).all():
+            known = residuals.values > 0
+            yield nothing_to_lose(RMSE, fp32[known].mean(), chance[known].mean())
