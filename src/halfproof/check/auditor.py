@@ -118,7 +118,10 @@ class Auditor:
         tensors = _of_kind(parts, Tensor)
         counting.appeared(self.trail.finish(tensors))
         if _of_kind(parts, np.ndarray) or not tensors:
-            counting.unseen.arrived(as_wide_floats=True)
+            texts = outputs if isinstance(outputs, list | tuple) else [outputs]
+            # Making text of ids is a tokenizer's work, unless floats had left.
+            counting.unseen.arrived(as_wide_floats=not all(isinstance(x, str) for x in texts))
+            counting.unseen.went_outside = True
         counting.audit.went_outside = counting.unseen.went_outside
         return counting.audit, counting.unseen.seconds()
 
