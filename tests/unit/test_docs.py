@@ -27,6 +27,15 @@ def test_gating_your_own_model(pytester):
     assert "Verdicts: 1 pass." in run(check).stdout
 
 
+def test_the_tasks_with_no_labels_numbers_and_speech():
+    names = {}
+    exec(blocks("your-model.md", "python")[0], names)
+    for test in ("test_with_no_labels", "test_regression", "test_transcription"):
+        (block,) = (block for block in blocks("tasks.md", "python") if f"def {test}(" in block)
+        exec(block, names)
+        names[test]()
+
+
 def test_judging_what_you_ship(pytester):
     model = blocks("your-model.md", "python")[0]
     pytester.makepyfile(test_digits="\n".join([model, *blocks("shipping.md", "python")]))

@@ -167,10 +167,11 @@ class EstimateAccumulator(Accumulator[Estimate]):
         assert columns
         last = next((each for (dim, _), each in columns.along.items() if dim == -1), None)
         whole = last or columns.along[_POOLED]
-        scores, outcomes = dict[str, Score](), list(_at_chance(columns, limit))
-        for metric in POWERS:
-            scores[metric.name], outcome = _judge_mean(metric, whole, limit)
-            outcomes.append(outcome)
+        (mae, on_mae), (rmse, on_rmse) = (_judge_mean(each, whole, limit) for each in (MAE, RMSE))
+        scores = {MAE.name: mae, RMSE.name: rmse}
+        # Where both are open, RMSE is the one that says how many examples it takes.
+        order = [on_rmse, on_mae] if on_mae.cause == Cause.TOO_FEW_EXAMPLES else [on_mae, on_rmse]
+        outcomes = [*_at_chance(columns, limit), *order]
         examples = int(columns.along[_POOLED].counts[0, 0])
         outcome = most_serious(outcomes, examples)
         # The mean is all in the columns with the largest unit.

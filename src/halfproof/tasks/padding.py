@@ -27,7 +27,7 @@ def real_places(inputs: Any, shape: torch.Size) -> Tensor:
             return steps < lengths[:, None]
 
     tensors = [tensor.cpu() for tensor in tensors_in(inputs)]
-    masks = [each for each in tensors if each.shape == shape and _is_binary(each)]
+    masks = [each for each in tensors if len(tensors) > 1 and _could_be_mask(each, shape)]
     counts = [each for each in tensors[1:] if _could_be_lengths(each, shape)]
     # Any other mask could as well mean the opposite, and any other number a speaker or a language.
     for mask in masks:
@@ -46,8 +46,8 @@ def real_places(inputs: Any, shape: torch.Size) -> Tensor:
     return torch.ones(shape, dtype=torch.bool)
 
 
-def _is_binary(tensor: Tensor) -> bool:
-    return bool(((tensor == 0) | (tensor == 1)).all())
+def _could_be_mask(tensor: Tensor, shape: torch.Size) -> bool:
+    return tensor.shape == shape and bool(tensor.any() and ((tensor == 0) | (tensor == 1)).all())
 
 
 def _could_be_lengths(tensor: Tensor, shape: torch.Size) -> bool:

@@ -15,7 +15,6 @@ from halfproof.stats.metric import Metric
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.base import Measured, Predictions, Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.examples import describe_change
 from halfproof.tasks.hidden_scores import has_nonfinite_scores
 from halfproof.tasks.judging import most_serious, one_answer
 from halfproof.tasks.measures import MeasureAccumulator, MeasuredPair
@@ -132,7 +131,7 @@ class Transcription(Task):
             is_own = fp32.targets is fp32.predictions
 
             def describe() -> str:
-                change = describe_change(before, after, None if is_own else said)
+                change = self.describe(before, after, None if is_own else said)
                 return f"{change}; word errors went from {errors:.0f} to {low_errors:.0f}"
 
             changed = words_in(self._normalized(before)) != words_in(self._normalized(after))

@@ -135,6 +135,13 @@ def test_padding_that_is_not_marked_is_refused(inputs):
         tagged(ENTITIES, ENTITIES, inputs)
 
 
+@pytest.mark.parametrize(
+    "inputs", [(ROWS + STEPS) % 2, (IDS + STEPS, 0 * IDS)], ids=["bits", "no padding"]
+)
+def test_inputs_with_no_padding_count_everywhere(inputs):
+    assert tagged(ENTITIES, ENTITIES + (STEPS == 39), inputs).verdict == "fail"
+
+
 def test_a_users_matching_needs_no_labels():
     class MultiLabel(hp.Matching):
         def gold(self, targets):
