@@ -76,16 +76,22 @@ def _overlap(shortlist: Shortlist, fp32: Shortlist) -> tuple[float, ...]:
     if not can_fail.any():
         return _LEFT_OUT
     depths, above, level = depths[can_fail], above[can_fail], (within & ~above)[can_fail]
+    spare = depths - above.sum(1)  # the places that FP32 gives to some of those that are level
 
-    def kept(inside: Floats) -> float:
-        stand_ins = np.minimum((inside * level).sum(1), depths - above.sum(1))
-        return float((((inside * above).sum(1) + stand_ins) / depths).mean())
-
+    first, last = shortlist.places()
+    shares = ((depths[:, None] - first) / (last - first)).clip(0, 1)  # of a place within the depth
     _, ours, theirs = np.intersect1d(shortlist.ids, fp32.ids, True, return_indices=True)
-    first, last = (places[ours] for places in shortlist.places())
-    inside = np.zeros(above.shape)  # each document's chance of a place in the top so many
-    inside[:, theirs] = ((depths[:, None] - first) / (last - first)).clip(0, 1)
-    return _statistics(kept(inside), kept(depths[:, None] / fp32.listed))
+    inside = np.zeros(above.shape)
+    inside[:, theirs] = shares[:, ours]
+    # However the ties fall, no more than `spare` of the level ones count.
+    most = np.minimum(
+        ((inside > 0) & level).sum(1),
+        depths - (shares == 1).sum(1) + ((inside == 1) & level).sum(1),
+    )
+    kept = (inside * above).sum(1) + (inside * level).sum(1) * spare / np.maximum(most, spare)
+    odds = depths / fp32.listed
+    shuffled = odds * above.sum(1) + np.minimum(odds * level.sum(1), spare)
+    return _statistics((kept / depths).mean(), (shuffled / depths).mean())
 
 
 def _statistics(score: float, shuffled: float) -> tuple[float, ...]:
