@@ -48,8 +48,9 @@ class Shortlist:
 
 
 def _ndcg(shortlist: Shortlist, relevances: Relevances) -> tuple[float, ...]:
-    if not relevances:
-        return _LEFT_OUT
+    """The score, 1 if the query counts, a random order's score, and their difference squared."""
+    if not relevances:  # it would only water down the others' drop
+        return 0, 0, 0, 0
     best = sorted(relevances.values(), reverse=True)[: shortlist.k]
     discounts = 1 / np.log2(np.arange(min(shortlist.k, max(shortlist.listed, len(best)))) + 2)
     totals = np.append(0, discounts.cumsum())
@@ -58,7 +59,8 @@ def _ndcg(shortlist: Shortlist, relevances: Relevances) -> tuple[float, ...]:
     gains = [relevances.get(document, 0) for document in shortlist.ids.tolist()]
     mean_gain = sum(relevances.values()) / max(shortlist.listed, len(relevances))
     ideal = discounts[: len(best)] @ best
-    return _statistics(shared @ gains / ideal, mean_gain * totals[-1] / ideal)
+    score, shuffled = shared @ gains / ideal, mean_gain * totals[-1] / ideal
+    return score, 1, shuffled, (score - shuffled) ** 2
 
 
 def _overlap(shortlist: Shortlist, fp32: Shortlist) -> tuple[float, ...]:
@@ -74,7 +76,7 @@ def _overlap(shortlist: Shortlist, fp32: Shortlist) -> tuple[float, ...]:
     above, within = fp32.scores > cuts + noise, fp32.scores >= cuts - noise  # [depths, documents]
     can_fail = within.sum(1) < fp32.listed
     if not can_fail.any():
-        return _LEFT_OUT
+        return 0, 0, 0
     depths, above, level = depths[can_fail], above[can_fail], (within & ~above)[can_fail]
     spare = depths - above.sum(1)  # the places that FP32 gives to some of those that are level
 
@@ -91,29 +93,26 @@ def _overlap(shortlist: Shortlist, fp32: Shortlist) -> tuple[float, ...]:
     kept = (inside * above).sum(1) + (inside * level).sum(1) * spare / np.maximum(most, spare)
     odds = depths / fp32.listed
     shuffled = odds * above.sum(1) + np.minimum(odds * level.sum(1), spare)
-    return _statistics((kept / depths).mean(), (shuffled / depths).mean())
+    return (kept / depths).mean(), 1, (shuffled / depths).mean()
 
 
-def _statistics(score: float, shuffled: float) -> tuple[float, ...]:
-    return score, 1, shuffled, (score - shuffled) ** 2
+def _mean(total: Floats, queries: Floats, *_: Floats) -> Floats:
+    return total / np.maximum(queries, 1)
 
 
-# A query that no order could fail would only water down the others' drop.
-_LEFT_OUT = (0, 0, 0, 0)
+NDCG = Metric(
+    "ndcg",
+    statistics=_ndcg,
+    score=_mean,
+    failed=lambda total, *rest: (0, *rest),
+    # What a random order can reach by luck: its mean, and three standard errors.
+    chance=lambda _, queries, shuffled, squares: _mean(shuffled + 3 * squares**0.5, queries),
+)
 
-
-def _mean_over_queries(name: str, statistics: Any) -> Metric:
-    return Metric(
-        name,
-        statistics=statistics,
-        score=lambda total, queries, *_: total / np.maximum(queries, 1),
-        failed=lambda total, *rest: (0, *rest),
-        # What a random order can reach by luck: its mean, and three standard errors.
-        chance=lambda _, queries, shuffled, squares: (
-            (shuffled + 3 * squares**0.5) / max(queries, 1)
-        ),
-    )
-
-
-NDCG = _mean_over_queries("ndcg", _ndcg)
-OVERLAP = _mean_over_queries("overlap", _overlap)
+OVERLAP = Metric(
+    "overlap",
+    statistics=_overlap,
+    score=_mean,
+    failed=NDCG.failed,
+    chance=lambda _, queries, shuffled: _mean(shuffled, queries),
+)

@@ -1,7 +1,8 @@
 """What `Ranking` and `Retrieval` share: a shortlist for each query, and its verdict."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -11,14 +12,20 @@ from torch import Tensor
 
 from halfproof.errors import UsageError
 from halfproof.record.limits import Limit
+from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.shortlists import NDCG, OVERLAP, Relevances, Shortlist
 from halfproof.tasks.accumulator import Accumulator, Judgement
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.judging import most_serious
 from halfproof.tasks.measures import MeasureAccumulator
 
 _METRICS = {metric.name: metric for metric in (NDCG, OVERLAP)}
+_NOTHING_TO_LOSE = {
+    NDCG.name: "no query has a relevant document, so there is no accuracy to lose.\nCheck the "
+    "targets. With targets of None, the lists are judged against FP32's.",
+    OVERLAP.name: "for each query FP32 scores every document alike, so there is no order to lose."
+    "\nCheck the weights, and that the documents differ.",
+}
 _ROUNDING = 1e-9
 
 
@@ -55,25 +62,26 @@ class QueryPair:
 
 
 class QueryAccumulator(Accumulator[QueryPair]):
-    """Only the batches show whether there are labels, so it gates on the metrics they bring."""
+    """Only the batches show whether there are labels, so its first pair chooses the metric."""
 
     def __init__(self) -> None:
         self._parts: dict[str, MeasureAccumulator] = {}
-        self._queries = 0
+        self._counted = 0
 
     def add(self, pair: Any) -> None:
         self._part(pair.metric).add(pair)
-        self._queries += 1
+        self._counted += pair.statistics[0][1]
 
     def merge(self, other: Self) -> None:
         for name, part in other._parts.items():
             self._part(name).merge(part)
-        self._queries += other._queries
+        self._counted += other._counted
 
     def judge(self, limit: Limit) -> Judgement:
-        parts = [self._parts[name].judge(limit) for name in sorted(self._parts)]
-        scores = {name: score for part in parts for name, score in part.metrics.items()}
-        return Judgement(most_serious([part.outcome for part in parts], self._queries), scores)
+        ((name, part),) = self._parts.items()
+        if self._counted:
+            return part.judge(limit)
+        return replace(part.judge(limit), outcome=Outcome(Cause.AT_CHANCE, _NOTHING_TO_LOSE[name]))
 
     def _part(self, name: str) -> MeasureAccumulator:
         if name not in self._parts:
@@ -87,7 +95,7 @@ class RankedTask(Task):
     def __init__(self, k: int) -> None:
         if isinstance(k, bool) or not isinstance(k, Integral) or k < 1:
             raise UsageError(f"k must be a whole number, 1 or more, not {k!r}.")
-        self.k = int(k)
+        self.k: int = int(k)
 
     def name_of(self, document: int) -> str:
         return f"document {document}"
@@ -95,11 +103,11 @@ class RankedTask(Task):
     def pair(self, fp32: Any, low: Any, batch: Batch) -> list[QueryPair]:
         metric = OVERLAP if fp32.relevances is None else NDCG
         pairs = []
-        for *sides, target in zip(
+        for old, new, target in zip(
             fp32.lists, low.lists, fp32.relevances or fp32.lists, strict=True
         ):
-            before, after = (metric.measure(side, target) for side in sides)
-            words = partial(self._describe, metric.name, before[0], after[0], *sides, target)
+            before, after = metric.measure(old, target), metric.measure(new, target)
+            words = partial(self._describe, metric.name, before[0], after[0], old, new, target)
             harm, fault = before[0] - after[0], fp32.fault or low.fault
             pairs.append(QueryPair(metric.name, [before + after], harm, words, fault))
         return pairs
@@ -116,20 +124,20 @@ class RankedTask(Task):
         if target is fp32 and len(fp32.ids) < fp32.listed:  # a move within the top k costs nothing
             gains = {each: 1 for each in gains if each not in new or new[each][-1] > self.k}
 
-        def worth(places: range | None) -> float:
-            return (
-                sum(1 / np.log2(at + 1) for at in places[: self.k]) / len(places) if places else 0
-            )
+        def loss(document: int) -> float:
+            fall = self._discount(old.get(document)) - self._discount(new.get(document))
+            return gains.get(document, 1) * fall
 
-        sign = 1 if before > after else -1
-        moved = max(
-            gains or old,
-            key=lambda at: sign * gains.get(at, 1) * (worth(old.get(at)) - worth(new.get(at))),
-        )
+        moved = (max if before > after else min)(gains or old, key=loss)
         return (
             f"{metric} went from {before:.2f} to {after:.2f}: {self.name_of(moved)} was "
             f"{self._worded(old.get(moved))}, and is {self._worded(new.get(moved))}"
         )
+
+    def _discount(self, places: range | None) -> float:
+        if not places:
+            return 0.0
+        return sum(1 / math.log2(at + 1) for at in places[: self.k] if at <= self.k) / len(places)
 
     def _worded(self, places: range | None) -> str:
         if not places or places[0] > self.k:
@@ -162,4 +170,4 @@ def relevant(documents: Sequence[int], grades: Any) -> Relevances:
         raise UsageError(f"Relevances must be numbers: {error}") from error
     if len(wrong := grades[~np.isfinite(grades) | (grades < 0)]):
         raise UsageError(f"A relevance must be 0 or more, not {wrong[0]:g}.")
-    return {documents[at]: float(grades[at]) for at in np.flatnonzero(grades)}
+    return {documents[at]: float(grades[at]) for at in np.flatnonzero(grades).tolist()}

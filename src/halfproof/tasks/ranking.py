@@ -55,7 +55,7 @@ def _rows(outputs: Any, queries: int) -> list[Tensor]:
         raise UsageError(
             f"Ranking needs scores [{queries} queries, two or more documents], but the model "
             f"returns {list(rows.shape)}. If it scores one pair a row, reshape them in the case's "
-            "call."
+            "call, and give the inputs a row for each query."
         )
     return [row.detach().flatten().to("cpu", torch.float64) for row in rows]
 

@@ -72,6 +72,9 @@ class Retrieval(RankedTask):
         text = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
         return f"{super().name_of(document)} ({text!r})"
 
+    def has_targets(self, batch: Batch) -> bool:
+        return "relevant" in _targets(batch)[0]
+
     def labelled(self, batch: Batch, fp32: Predictions) -> Batch:
         """With a target for each query, so that diagnosis can take some of them."""
         return replace(batch, targets=_targets(batch))

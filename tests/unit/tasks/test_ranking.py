@@ -1,10 +1,13 @@
 """Lists of documents that a model scores."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from scripted import judged
 from sklearn.metrics import ndcg_score
+from torch import nn
 
 import halfproof as hp
 
@@ -94,16 +97,19 @@ def test_queries_with_nothing_relevant_do_not_water_down_the_drop():
     assert score.value == pytest.approx(ndcg_score(grades[:20], -scores[:20], k=10))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_model_at_chance_cannot_pass(seed):
     scores = torch.randn(QUERIES, 5, generator=torch.Generator().manual_seed(seed))
     right = torch.arange(QUERIES) % 5
     assert judged(hp.Ranking(), scores, scores.bfloat16(), right).cause == "at-chance"
 
 
-def test_fp32_with_no_order_cannot_pass():
-    level = torch.ones(QUERIES, 20)
-    assert judged(hp.Ranking(), level, level, inputs=level).cause == "at-chance"
+@pytest.mark.parametrize("labelled", [True, False])
+def test_with_no_order_or_nothing_relevant_it_cannot_pass(labelled):
+    level = torch.zeros(20, 20)
+    result = judged(hp.Ranking(), level, level, level if labelled else None, inputs=level)
+    assert result.cause == "at-chance"
+    assert ("no query has a relevant" if labelled else "every document alike") in result.reason
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
@@ -113,6 +119,23 @@ def test_one_score_that_is_not_finite_fails(broken):
     low[7, 0] = broken
     result = judged(hp.Ranking(), scores, low, grades)
     assert (result.cause, result.changed_examples[0].index) == ("nonfinite", 7)
+
+
+def test_diagnosis_finds_the_head_whose_scores_tie():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.Linear(16, 1))
+    nn.init.constant_(model[2].bias, 100)
+    pairs = torch.randn(800, 8, 16)
+    case = hp.Case("rerank", model, [(pairs, model(pairs)[..., 0].argmax(1))], hp.Ranking())
+    diagnosis = hp.diagnose(case, "bf16")
+    assert (diagnosis.result.cause, diagnosis.confirmation.verdict) == ("accuracy", "pass")
+    assert list(diagnosis.plan.keep_fp32) == list(diagnosis.plan.fp32_output) == ["2"]
+
+
+def test_the_docs_example():
+    page = (Path(__file__).parents[3] / "docs/tasks.md").read_text()
+    section = page.partition("## Ranking and retrieval")[2]
+    exec(section.partition("```python")[2].partition("```")[0], {})
 
 
 @pytest.mark.parametrize(

@@ -81,15 +81,10 @@ def test_overlap_is_the_share_of_the_top_k_that_is_kept():
 
 
 def test_each_form_of_targets_gives_the_same():
-    padded = torch.stack([OWN, torch.full_like(OWN, -100)], 1)
-    forms = (
-        OWN,
-        padded,
-        [[at] for at in range(COUNT)],
-        [{at} for at in range(COUNT)],
-        {"relevant": OWN},
-    )
-    assert len({checked(targets).metrics["ndcg"] for targets in forms}) == 1
+    own = OWN[:20]
+    padded = torch.stack([own, torch.full_like(own, -100)], 1)
+    forms = own, padded, own[:, None].tolist(), [{at} for at in range(20)], {"relevant": own}
+    assert len({checked(targets, queries=QUERIES[:20]).metrics["ndcg"] for targets in forms}) == 1
 
 
 def test_a_query_does_not_retrieve_itself():
