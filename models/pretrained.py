@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import halfproof as hp
+from models import digits
 
 CARDS = Path(__file__).parents[1] / "datasets"
 
@@ -18,13 +20,13 @@ CARDS = Path(__file__).parents[1] / "datasets"
 class Pretrained:
     model: str
     card: str
-    reference: dict[str, float]  # measured in FP32
-    label_map: dict[str, str] | None = None
+    reference: dict[str, float] | None  # measured in FP32, where there are labels
+    options: dict[str, Any] = field(default_factory=dict)  # for hp.hub_case
 
 
 PRETRAINED = {
     "bert-base-ner": Pretrained(
-        "dslim/bert-base-NER", "uner_english", {"f1": 0.7463}, label_map={"MISC": "O"}
+        "dslim/bert-base-NER", "uner_english", {"f1": 0.7463}, {"label_map": {"MISC": "O"}}
     ),
     "distilbert-sst2": Pretrained(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -32,20 +34,30 @@ PRETRAINED = {
         {"accuracy": 0.928},
     ),
     "distilgpt2": Pretrained("distilbert/distilgpt2", "alice", {"perplexity": 26.942}),
+    "minilm-search": Pretrained("sentence-transformers/all-MiniLM-L6-v2", "uci_sentiment", None),
+    "smollm2-generation": Pretrained(
+        "HuggingFaceTB/SmolLM2-135M",
+        "alice",
+        None,
+        {"task": "generation", "max_prompts": 32, "max_new_tokens": 32},
+    ),
 }
-NAMES = tuple(PRETRAINED)
+DIGITS = "resnet18-digits"
+NAMES = (*PRETRAINED, DIGITS)
 
 
 @cache
 def case(name: str) -> hp.Case:
+    if name == DIGITS:
+        return digits.case(name, {"accuracy": 0.9})
     entry = PRETRAINED[name]
     card = tomllib.loads((CARDS / f"{entry.card}.toml").read_text("utf-8"))
     return hp.hub_case(
         entry.model,
         [fetch(**file) for file in card["files"]],
-        label_map=entry.label_map,
         name=name,
         reference=entry.reference,
+        **entry.options,
     )
 
 

@@ -1,7 +1,7 @@
 """May the model ship at this precision?"""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
 
@@ -55,7 +55,7 @@ def _measure(
 
 
 def scoring_progress(case: Case, batches: Iterable[Batch], shown: bool) -> "tqdm[Batch]":
-    total = len(case.data) if isinstance(case.data, list | tuple) else None
+    total = len(case.data) if isinstance(case.data, Sequence) else None
     return progress_bar("Scoring batches", shown, batches, total)
 
 

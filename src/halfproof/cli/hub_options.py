@@ -38,7 +38,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FROM=TO,...",
         "help": "rename the model's labels or the file's; MISC=O drops a type",
     },
-    "batch_size": _COUNT | {"help": "default: as many examples as fill 256 tokens, or 8 prompts"},
+    "batch_size": _COUNT | {"help": "default: 256 tokens of text, 8 prompts or images, or 1 clip"},
     "max_length": _COUNT | {"help": "tokens that the model sees at once; default: by the task"},
     "max_prompts": _COUNT | {"help": "how many to generate from; default: 64"},
     "max_new_tokens": _COUNT | {"help": "for each prompt; default: 64"},

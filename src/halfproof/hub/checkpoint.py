@@ -84,7 +84,15 @@ class Checkpoint:
             raise UsageError(f"{self.name} has no tokenizer. Save it with the model.")
         return tokenizer
 
-    def model(self, head: str) -> Any:
+    def processor(self, kind: str) -> Any:
+        """`kind` ends the name of an Auto class, as `ImageProcessor` does."""
+        import transformers
+
+        with loading(self.name):
+            auto = getattr(transformers, f"Auto{kind}")
+            return auto.from_pretrained(self.name, trust_remote_code=False)
+
+    def model(self, head: str, may_lack: tuple[str, ...] = ()) -> Any:
         """`head` ends the name of an Auto class, as `CausalLM` does."""
         import transformers
 
@@ -97,7 +105,7 @@ class Checkpoint:
                 output_loading_info=True,
                 **SAFE_WEIGHTS,
             )
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(key for key in report["missing_keys"] if not key.endswith(may_lack)):
             raise UsageError(f"{self.name} has no weights for {listed(missing)}.")
         return self._models.setdefault(head, model.eval())
 

@@ -1,6 +1,16 @@
 """A file for each kind of model. Of those that recognise a model, `hub_case` gives the first."""
 
-from halfproof.hub.kinds import causal, embedder, encoder_decoder, reranker, tagger, text_classifier
+from halfproof.hub.kinds import (
+    causal,
+    ctc,
+    embedder,
+    encoder_decoder,
+    image_classifier,
+    reranker,
+    tagger,
+    text_classifier,
+    whisper,
+)
 
 KINDS = [
     tagger.TAGGING,
@@ -10,4 +20,7 @@ KINDS = [
     causal.PERPLEXITY,
     causal.GENERATION,
     encoder_decoder.GENERATION,
+    image_classifier.CLASSIFICATION,
+    ctc.TRANSCRIPTION,
+    whisper.TRANSCRIPTION,
 ]

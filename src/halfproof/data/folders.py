@@ -1,0 +1,66 @@
+"""The images or clips in a folder, by their paths alone."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from halfproof.errors import UsageError
+
+# Any file but these is an example, so that one in an unknown format is named and not passed over.
+_CLUTTER = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_NOTES = {"readme", "license", "licence", "copying", "notice"}
+_SIDECARS = {".aae", ".csv", ".json", ".jsonl", ".md", ".tsv", ".txt", ".xml", ".xmp", ".yaml"}
+
+
+@dataclass(frozen=True, slots=True)
+class Media:
+    """An image with its class, or a clip with its transcription."""
+
+    path: Path
+    target: str | None = None
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    """At any depth, through links, and in the same order on every system."""
+    if folder.is_file():
+        raise UsageError(f"{folder} is one file. Give a folder of them, or its metadata.csv.")
+    visited: dict[Path, Path] = {}
+    for where, folders, files in os.walk(folder, onerror=_refuse, followlinks=True):
+        here = Path(where)
+        if (earlier := visited.setdefault(here.resolve(), here)) is not here:
+            raise UsageError(f"{here} is {earlier} again. Remove the link.")
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        yield from (here / name for name in sorted(files) if _is_example(name))
+
+
+def pooled(examples: Iterable[Media]) -> list[Media]:
+    """Counting an example twice would narrow the interval with no new evidence."""
+    found: dict[Path, Media] = {}
+    by_labelled: dict[bool, Path] = {}
+    for example in examples:
+        by_labelled.setdefault(example.target is not None, example.path)
+        # Not the file's own link: the hub's cache keeps files of equal content as one.
+        place = example.path.parent.resolve() / example.path.name
+        if found.setdefault(place, example) is not example:
+            raise UsageError(f"{example.path} is in the data twice. Give each file once.")
+    if len(by_labelled) > 1:
+        raise UsageError(
+            f"{by_labelled[True]} has a label, but {by_labelled[False]} has none. To judge both "
+            "by FP32's own answers, give --no-labels."
+        )
+    return list(found.values())
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.casefold() in _CLUTTER
+
+
+def _is_example(name: str) -> bool:
+    is_note = name.casefold() in _NOTES or Path(name).suffix.casefold() in _SIDECARS
+    return not is_note and not _is_hidden(name)
+
+
+def _refuse(error: OSError) -> NoReturn:
+    raise UsageError(f"Cannot read the folder {error.filename}: {error.strerror}.")

@@ -1,0 +1,79 @@
+"""A folder of images, and an image as a viewer shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from halfproof.data.columns import LABEL
+from halfproof.data.examples import whole_label
+from halfproof.data.folders import Media, files_under
+from halfproof.data.metadata import Metadata
+from halfproof.data.source import ReadOptions
+from halfproof.errors import UsageError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+def list_images(path: Path, options: ReadOptions) -> list[Media]:
+    """An image's class is its label in the metadata, or else the subfolder that it is under."""
+    metadata = Metadata.find(path, options)
+    if metadata and (metadata.has_labels or not path.is_dir()):
+        labelled = metadata.read(LABEL, options.label_column)
+        return [Media(image.path, whole_label(str(image.target))) for image in labelled]
+    if not (images := [Media(file, _class(file.relative_to(path))) for file in files_under(path)]):
+        raise UsageError(f"{path} holds no images.")
+    return images
+
+
+def load_image(path: Path) -> Image:
+    """Upright, in 8-bit RGB, and on white where it is transparent. Of several frames, the first."""
+    from PIL import Image, ImageOps
+
+    with _opened(path) as stored:
+        image: Image.Image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # Pillow's own conversion would clip it to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def check_image(path: Path) -> None:
+    """Only decoding shows that a file is cut short. A JPEG is decoded at an eighth of its size."""
+    with _opened(path) as image:
+        image.draft(None, (1, 1))
+        image.load()
+
+
+def _class(inside: Path) -> str | None:
+    return inside.parts[0] if len(inside.parts) > 1 else None
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        with Image.open(path) as image:
+            if image.mode == "F" or (image.mode == "I" and not _fits_16_bits(image)):
+                raise ValueError("its pixels have no fixed range. Save it with 8 or 16 bits")
+            yield image
+    except UnidentifiedImageError:
+        raise UsageError(
+            f"Cannot read {path}: it is not an image that Pillow opens. Convert it or move it."
+        ) from None
+    except Exception as error:  # each of Pillow's decoders raises its own kinds
+        reason = getattr(error, "strerror", None) or str(error)
+        raise UsageError(f"Cannot read {path}: {reason.rstrip('.')}.") from None
+
+
+def _fits_16_bits(image: Image) -> bool:
+    """Pillow widens some 16-bit files, such as PGM, to 32."""
+    return not (np.asarray(image) >> 16).any()

@@ -1,0 +1,53 @@
+"""The case of a model whose examples are files."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halfproof.data.folders import Media, pooled
+from halfproof.data.source import ReadOptions
+from halfproof.hub.kind import Request
+from halfproof.progress import progress_bar
+from halfproof.tasks.base import Task
+from halfproof.tasks.case import Case
+
+_NO_LABELS = (
+    "the files have no labels, so FP32's own answers stand in for them. If they have, list them "
+    "in the folder's metadata.csv."
+)
+
+
+@dataclass(frozen=True)
+class Decoded(Sequence[Any]):
+    """Batches that are decoded as they are asked for, so that only one is ever in memory."""
+
+    groups: Sequence[list[Media]]
+    decode: Callable[[list[Media]], Any]
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return Decoded(self.groups[at], self.decode)
+        return self.decode(self.groups[at])
+
+    def path_of(self, position: int) -> str:
+        return str([example for group in self.groups for example in group][position].path)
+
+
+def examples_in(request: Request, read: Callable[[Path, ReadOptions], list[Media]]) -> list[Media]:
+    found = [example for path in request.paths for example in read(path, request.read_options)]
+    return pooled([Media(each.path) for each in found] if request.no_labels else found)
+
+
+def decoded_case(request: Request, model: Any, data: Decoded, task: Task, **options: Any) -> Case:
+    lacks_labels = data.groups[0][0].target is None and not request.no_labels
+    notes = [_NO_LABELS] if lacks_labels else []
+    return Case(request.name, model, data, task, example_text=data.path_of, notes=notes, **options)
+
+
+def checking(examples: Sequence[Media]) -> Iterable[Media]:
+    return progress_bar("Checking files", sys.stderr.isatty(), examples)

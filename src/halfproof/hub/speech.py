@@ -1,0 +1,70 @@
+"""What the kinds of speech model share: their clips, and how transcripts are compared."""
+
+import math
+import unicodedata
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from halfproof.data.clips import check_clip, list_clips, load_clip
+from halfproof.data.folders import Media
+from halfproof.hub.batches import group_by_length, timed_first
+from halfproof.hub.checkpoint import require_library
+from halfproof.hub.decoded import Decoded, checking, examples_in
+from halfproof.hub.kind import Request
+from halfproof.tasks.base import Predictions
+from halfproof.tasks.batch import Batch
+from halfproof.tasks.runner import ModelRunner
+from halfproof.tasks.transcription import Transcription
+
+Sounds = list[NDArray[np.float32]]
+
+_FRAMES_A_SECOND = 50  # of most speech encoders, to which a frame is what a token is to BERT
+
+
+class Speech(Transcription):
+    """Its model returns tokens or scores, which a subclass decodes."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(normalize=spoken)
+        self.tokenizer = tokenizer
+
+    def run(self, model: ModelRunner, batch: Batch) -> Predictions:
+        """Any NaN is in the outputs themselves, so no second pass has to look for one."""
+        return self.read(model.outputs(batch), batch)
+
+
+def clip_batches(
+    request: Request,
+    rate: int,
+    features: Callable[[Sounds], Any],
+    max_seconds: float,
+    window: float | None = None,
+) -> tuple[Decoded, int]:
+    """The batches, and how many to time.
+
+    window: the seconds that the model pads a clip to. A longer one is a batch by itself.
+    """
+    require_library("soundfile")
+    require_library("soxr")
+    clips = examples_in(request, list_clips)
+    seconds = [check_clip(clip.path, max_seconds) for clip in checking(clips)]
+    frames = [math.ceil(max(each, window or 0) * _FRAMES_A_SECOND) for each in seconds]
+    alone = {at for at, each in enumerate(seconds) if window and each > window}
+    groups, timed = timed_first(group_by_length(frames, request.batch_size or 1, alone), frames)
+    batches = [[clips[at] for at in group] for group in groups]
+    return Decoded(batches, partial(_batch, rate, features)), timed
+
+
+def spoken(text: str) -> str:
+    """Without case or punctuation, which models and references write each in their own way."""
+    text = unicodedata.normalize("NFKC", text).casefold().replace("'", "").replace("\u2019", "")
+    return "".join(" " if unicodedata.category(each)[0] == "P" else each for each in text)
+
+
+def _batch(rate: int, features: Callable[[Sounds], Any], clips: list[Media]) -> Any:
+    targets = None if clips[0].target is None else [clip.target for clip in clips]
+    return dict(features([load_clip(clip.path, rate) for clip in clips])), targets
