@@ -24,7 +24,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     """Applies `change` to each tensor. A container that it touches is copied, type and all."""
     if isinstance(value, Tensor):
         return change(value)

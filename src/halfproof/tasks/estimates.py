@@ -188,7 +188,7 @@ def _worst_of(pairs: Iterable[tuple[int, Estimate]]) -> list[tuple[int, Estimate
 
 def _judge_mean(metric: Metric, residuals: Residuals, limit: Limit) -> tuple[Score, Outcome]:
     """Over the columns, as scikit-learn takes it. Their bounds' mean lets them break together."""
-    known = np.flatnonzero(residuals.values)
+    known = np.flatnonzero(residuals.values).tolist()
     parts = np.array([astuple(residuals.interval(metric, at)) for at in known])
     rise, lower, upper, _, spread, unseen = parts.mean(0).tolist()
     interval = Interval(rise, lower, upper, int(parts[:, 3].max()), spread, unseen)

@@ -12,9 +12,9 @@ from halfproof.errors import UsageError
 from halfproof.hub.checkpoint import Checkpoint, require_library
 from halfproof.hub.decoded import Decoded, checking, decoded_case, examples_in
 from halfproof.hub.kind import Kind, Request
-from halfproof.hub.kinds.text_classifier import WindowedClassification
 from halfproof.hub.labels import Labels
 from halfproof.hub.synonyms import Synonyms
+from halfproof.hub.windowed import WindowedClassification
 from halfproof.tasks.case import Case
 
 BATCH_IMAGES = 8
