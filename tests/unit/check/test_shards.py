@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import halfproof as hp
+from benchmarks.task_cost import JOBS
 from halfproof.candidates.variant import Variant
 from halfproof.check.accuracy import run_accuracy
 from halfproof.check.shards import Shard
@@ -104,6 +105,15 @@ def uneven(shape, targets):
 def test_any_split_gives_exactly_the_same_result(task, shape, targets, ranks):
     case = hp.Case("case", nn.Linear(8, 3), uneven(shape, targets), task)
     assert sharded(case, ranks=ranks).to_dict() == alone(case).to_dict()
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_each_job_splits_between_ranks(job):
+    case = job(5)
+    split, whole = sharded(case, ranks=3), alone(case)
+    assert str(split) == str(whole)
+    for name, score in whole.metrics.items():  # floats are summed in another order
+        assert split.metrics[name].value == pytest.approx(score.value, rel=1e-12)
 
 
 def test_a_fault_that_one_rank_meets_fails_them_all():
