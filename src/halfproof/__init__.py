@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from halfproof.candidates.openvino import openvino_candidate as openvino_candidate
     from halfproof.check.gate import check_accuracy as check_accuracy
     from halfproof.check.gate import check_speed as check_speed
+    from halfproof.check.training.gate import check_training as check_training
+    from halfproof.check.training.loop import Training as Training
     from halfproof.diagnosis.diagnose import diagnose as diagnose
     from halfproof.diagnosis.findings import Diagnosis as Diagnosis
     from halfproof.engine.crf import CRF as CRF
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from halfproof.record.rows import AccuracyResult as AccuracyResult
     from halfproof.record.rows import OpResult as OpResult
     from halfproof.record.rows import SpeedResult as SpeedResult
+    from halfproof.record.rows import TrainingResult as TrainingResult
     from halfproof.stats.metric import Metric as Metric
     from halfproof.tasks.base import Task as Task
     from halfproof.tasks.case import Case as Case
@@ -70,6 +73,8 @@ _HOMES = {
     "SpeedResult": "record.rows",
     "Tagging": "tasks.tagging",
     "Task": "tasks.base",
+    "Training": "check.training.loop",
+    "TrainingResult": "record.rows",
     "Transcription": "tasks.transcription",
     "Trial": "plugin.trial",
     "UsageError": "errors",
@@ -77,6 +82,7 @@ _HOMES = {
     "check_accuracy": "check.gate",
     "check_op": "operators.check",
     "check_speed": "check.gate",
+    "check_training": "check.training.gate",
     "diagnose": "diagnosis.diagnose",
     "gelu": "engine.gelu",
     "hub_case": "hub.case",

@@ -1,6 +1,6 @@
 """The one way from a case to a row, for pytest, the command and the library."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -52,6 +52,7 @@ class Policy:
     rerun: str | None = None  # what reproduces a row where the command cannot
     progress: bool = False
     shard: Shard = WHOLE
+    training_limits: Mapping[str, float] = field(default_factory=dict)
 
     def settle(self, result: AnyResult) -> AnyResult:
         """Adds the waiver, if the settings accept this failure."""

@@ -25,11 +25,11 @@ def reproduction(
     address: str | None = None,
 ) -> str:
     """The command, or the Python call if no module has the case and the candidate as globals."""
-    model = model or list(filter(None, [_address(case)]))
+    model = model or list(filter(None, [address_of(case)]))
     is_hub = bool(model) and model[0].startswith("hf:")
     settings = _settings(result, candidate, is_hub) | limits
     if candidate.is_brought:
-        address = address or candidate.address or _address(candidate)
+        address = address or candidate.address or address_of(candidate)
         subject, arguments = "candidate", ["--candidate", address] if address else []
         if candidate.address and address == candidate.address:  # a file does not say its precision
             arguments += ["--precision", result.precision]
@@ -63,7 +63,7 @@ def _settings(result: Result, candidate: Candidate, is_hub: bool) -> dict[str, o
     return {key: value for key, value in given.items() if value not in unsaid}
 
 
-def _address(held: object) -> str | None:
+def address_of(held: object) -> str | None:
     """Finds a global that holds it. Modules are listed as they finish loading."""
     for module_name, module in list(sys.modules.items()):
         namespace = getattr(module, "__dict__", {})

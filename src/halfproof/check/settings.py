@@ -11,8 +11,14 @@ from halfproof.candidates import BACKENDS
 from halfproof.errors import UsageError, require_one_of
 from halfproof.hardware.devices import kind_of
 from halfproof.hardware.precision import PRECISIONS
-from halfproof.record.limits import Limit, parse_limit, require_fraction, require_positive
-from halfproof.record.rows import ERROR, AccuracyResult, Result, device_kind
+from halfproof.record.limits import (
+    TRAINING_LIMITS,
+    Limit,
+    parse_limit,
+    require_fraction,
+    require_positive,
+)
+from halfproof.record.rows import ERROR, TRAINING, AccuracyResult, Result, device_kind
 from halfproof.record.slowdowns import Bands
 from halfproof.record.verdicts import RED, Cause
 
@@ -36,8 +42,10 @@ class Rule:
         return all(wanted in names(part) for part, wanted in self.scope.items() if part in parts)
 
     def limits(self, name: str, row: Result) -> bool:
-        """Whether the row's check takes this entry's `max-drop` or `min-speedup`."""
-        if name == "max-drop":  # operators and `Outputs` have tolerances of their own
+        """Whether the row's check takes this entry's limit of that name."""
+        if name in TRAINING_LIMITS:
+            takes_it = row.kind == TRAINING
+        elif name == "max-drop":  # operators and `Outputs` have tolerances of their own
             takes_it = isinstance(row, AccuracyResult) and not row.is_distance(ERROR)
         elif row.kind == "op":  # at FP32 it is the baseline
             takes_it = row.is_timed and "case" in self.scope and row.precision != "fp32"
@@ -60,7 +68,7 @@ class Settings:
     bands: Bands = field(default_factory=Bands)
 
     def limit(self, name: str, trial: Mapping[str, str], *, by_name_only: bool = False) -> Any:
-        """The last `max-drop` or `min-speedup` that covers the trial, or None."""
+        """The last limit of that name that covers the trial, or None."""
         rules = [rule for rule in self.limits if "case" in rule.scope or not by_name_only]
         found = [rule.values[name] for rule in rules if name in rule.values and rule.covers(trial)]
         return found[-1] if found else None
@@ -87,7 +95,8 @@ class Settings:
                 yield f"In pyproject.toml, {rule} matches no test in this run."
                 continue
             for name in rule.values:
-                checks = [row for row in rows if row.is_timed == (name == "min-speedup")]
+                wanted = name == "min-speedup", name in TRAINING_LIMITS
+                checks = [row for row in rows if (row.is_timed, row.kind == TRAINING) == wanted]
                 if had_its_chance(rule, checks) and not any(rule.limits(name, r) for r in checks):
                     yield f"In pyproject.toml, no test in this run takes the {name} of {rule}."
         for rule in filter(had_its_chance, self.known_failures):
@@ -147,15 +156,19 @@ def _entries(table: Mapping[str, Any], key: str) -> Iterator[tuple[str, Any]]:
 
 
 def _limit(name: str, entry: Any) -> Rule:
-    _require_keys(name, entry, (*_SCOPE, "max-drop", "min-speedup"))
+    _require_keys(name, entry, (*_SCOPE, "max-drop", "min-speedup", *TRAINING_LIMITS))
     values: dict[str, Limit] = {}
     if "max-drop" in entry:
         values["max-drop"] = parse_limit(str(entry["max-drop"]))
     if "min-speedup" in entry:
         require_positive("min-speedup", entry["min-speedup"])
         values["min-speedup"] = float(entry["min-speedup"])
+    for key in TRAINING_LIMITS:
+        if key in entry:
+            require_fraction(key, entry[key])
+            values[key] = entry[key]
     if not values:
-        raise UsageError(f"{name} sets neither max-drop nor min-speedup.")
+        raise UsageError(f"{name} sets neither max-drop nor min-speedup, nor a training limit.")
     return Rule(name, _scope(name, entry), values)
 
 

@@ -3,36 +3,39 @@
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 from halfproof.candidates.candidate import Candidate
 from halfproof.candidates.onnx import Onnx, onnx_candidate
 from halfproof.candidates.openvino import Openvino, openvino_candidate
+from halfproof.check.training.loop import Training
 from halfproof.errors import UsageError
 from halfproof.tasks.case import Case
 
-Found = TypeVar("Found")
-
+_FORMS = "a model. Write package.module:case, path/to/file.py:case, or hf:NAME with --data."
 _RUNTIMES = {Onnx.suffix: onnx_candidate, Openvino.suffix: openvino_candidate}
 
 
 def load_case(address: str) -> Case:
-    forms = "a model. Write package.module:case, path/to/file.py:case, or hf:NAME with --data."
-    return _load(address, Case, forms)
+    return _load(address, (Case,), _FORMS)
+
+
+def load_subject(address: str) -> Case | Training:
+    return _load(address, (Case, Training), _FORMS)
 
 
 def load_candidate(address: str, precision: str | None) -> Candidate:
     if from_file := _RUNTIMES.get(Path(address).suffix.lower()):
         return from_file(address, precision)
     candidate = _load(
-        address, Candidate, "a candidate. Write model.onnx, model.xml or file.py:name."
+        address, (Candidate,), "a candidate. Write model.onnx, model.xml or file.py:name."
     )
     if precision not in (None, candidate.precision.name):
         raise UsageError(f"{address} is {candidate.precision.name}, not {precision}.")
     return candidate
 
 
-def _load(address: str, kind: type[Found], forms: str) -> Found:
+def _load(address: str, kinds: tuple[type, ...], forms: str) -> Any:
     where, _, name = address.rpartition(":")
     if not where or not name.isidentifier():
         raise UsageError(f"{address!r} is not {forms}")
@@ -46,8 +49,9 @@ def _load(address: str, kind: type[Found], forms: str) -> Found:
         raise UsageError(f"Cannot import {where}: the name {module_name} is already taken.")
 
     found = getattr(module, name, None)
-    if not isinstance(found, kind):
-        others = ", ".join(key for key, value in vars(module).items() if isinstance(value, kind))
+    if not isinstance(found, kinds):
+        kind = kinds[0]
+        others = ", ".join(key for key, value in vars(module).items() if isinstance(value, kinds))
         raise UsageError(
             f"{where} has no hp.{kind.__name__} named {name!r}. Its {kind.__name__.lower()}s: "
             f"{others or 'none'}."

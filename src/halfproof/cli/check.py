@@ -1,11 +1,11 @@
-"""Judge one model's accuracy and speed at one precision."""
+"""Judge one model's accuracy and speed, or a training loop, at one precision."""
 
 from __future__ import annotations
 
 import argparse
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from halfproof.candidates import BACKENDS
 from halfproof.check.settings import find_settings
+from halfproof.cli.check_training import add_training_arguments, check_training, training_limits
 from halfproof.cli.hub_options import (
     add_hub_arguments,
     cases_from_arguments,
@@ -31,6 +32,7 @@ from halfproof.record.verdicts import Verdict, exit_status
 if TYPE_CHECKING:
     from halfproof.candidates.variant import Variant
     from halfproof.check.gate import Gated, Policy
+    from halfproof.check.training.loop import Training
     from halfproof.tasks.case import Case
 
 
@@ -64,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max-experiments", type=int, default=200, metavar="N", help="for --diagnose; default: 200"
     )
+    add_training_arguments(parser)
     add_hub_arguments(parser)
 
 
@@ -101,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
             shard=shard,
         )
         jobs = {case: replace(policy, model_arguments=[args.model, *own]) for case, own in cases}
-        steps, complete = until_interrupted(_check(jobs, variant, args))
+        steps, complete = until_interrupted(_steps(jobs, variant, args))
     if shard.rank:
         return 0 if complete else INTERRUPTED  # the first rank answers for all
 
@@ -143,17 +146,36 @@ def _variant(args: argparse.Namespace) -> Variant:
     return Variant.of(subject, mode, args.backend, args.device, args.threads, plan)
 
 
-def _cases(args: argparse.Namespace, variant: Variant) -> list[tuple[Case, list[str]]]:
+def _cases(
+    args: argparse.Namespace, variant: Variant
+) -> Sequence[tuple[Case | Training, list[str]]]:
     """Each job of the model, with the options that give it alone."""
     from halfproof.candidates.exported import Exported
-    from halfproof.cli.addresses import load_case
+    from halfproof.cli.addresses import load_subject
 
     if args.model.startswith("hf:"):
         can_generate = not isinstance(variant.candidate, Exported)
         return cases_from_arguments(args.model.removeprefix("hf:"), args, can_generate)
     if given := reproducing_arguments(args):
         raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
-    return [(load_case(args.model), [])]
+    return [(load_subject(args.model), [])]
+
+
+def _steps(
+    jobs: dict[Case | Training, Policy], variant: Variant, args: argparse.Namespace
+) -> Iterator[Gated]:
+    from halfproof.check.training.loop import Training
+
+    cases = {}
+    for subject, policy in jobs.items():
+        if isinstance(subject, Training):
+            yield check_training(subject, args, policy)
+        else:
+            cases[subject] = policy
+    if cases and (given := training_limits(args)):
+        option = next(iter(given)).replace("_", "-")
+        raise UsageError(f"--{option} is for a training, and {args.model} is a case.")
+    yield from _check(cases, variant, args)
 
 
 def _check(jobs: dict[Case, Policy], variant: Variant, args: argparse.Namespace) -> Iterator[Gated]:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from operator import attrgetter
@@ -51,8 +51,22 @@ _FAST_MATH_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"
 @contextmanager
 def state_preserved(device: torch.device) -> Iterator[None]:
     """Whatever the model, its data or the measurement changes is undone on the way out."""
+    # Inference mode would hide a GRU's products from the audit, and a caller's autocast
+    # would lower the baseline.
+    with (
+        switches_preserved([] if device.type == "cpu" else [device]),
+        torch.inference_mode(False),
+        torch.autocast(device.type, enabled=False),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+    ):
+        yield
+
+
+@contextmanager
+def switches_preserved(accelerators: Iterable[torch.device | int]) -> Iterator[None]:
+    """And the random state. It opens no autocast, inside which cached casts would never expire."""
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device]))
+        stack.enter_context(torch.random.fork_rng(accelerators))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for switch in _NEWER_SWITCHES:
@@ -60,11 +74,6 @@ def state_preserved(device: torch.device) -> Iterator[None]:
         for get, put in _SETTINGS + [setting for setting, _ in _OLDER_SWITCHES]:
             with suppress(RuntimeError):
                 stack.callback(_ensure, (get, put), get())
-        # Inference mode would hide a GRU's products from the audit, and a caller's autocast
-        # would lower the baseline.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.autocast(device.type, enabled=False))
-        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
         yield
 
 

@@ -23,7 +23,7 @@ from halfproof.record.document import new_document
 from halfproof.text import printable, printable_lines
 
 if TYPE_CHECKING:
-    from halfproof.plugin.trial import OpTrial, Trial
+    from halfproof.plugin.trial import OpTrial, TrainingTrial, Trial
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -156,9 +156,10 @@ def pytest_runtest_makereport(
 
 
 @pytest.fixture(name="trial")  # `trial` itself is this package's module
-def make_trial(request: pytest.FixtureRequest) -> Trial | OpTrial:
-    """A case or operator in one configuration. Decorate the test with `halfproof.parametrize`."""
-    from halfproof.plugin.trial import OpTrial, Trial
+def make_trial(request: pytest.FixtureRequest) -> Trial | TrainingTrial | OpTrial:
+    """What `halfproof.parametrize` was given, in one configuration."""
+    from halfproof.check.training.loop import Training
+    from halfproof.plugin.trial import OpTrial, TrainingTrial, Trial
     from halfproof.tasks.case import Case
 
     if not hasattr(request, "param"):
@@ -166,4 +167,6 @@ def make_trial(request: pytest.FixtureRequest) -> Trial | OpTrial:
     subject, variant = request.param
     if isinstance(subject, Case):
         return Trial(subject, variant, request.node)
+    if isinstance(subject, Training):
+        return TrainingTrial(subject, variant, request.node)
     return OpTrial(subject, variant, request.node)

@@ -14,9 +14,10 @@ from halfproof.candidates import TESTED_BY_DEFAULT
 from halfproof.candidates.candidate import Candidate
 from halfproof.candidates.native import Native
 from halfproof.candidates.variant import Variant
+from halfproof.check.training.loop import TRAINED_PRECISIONS, Training
 from halfproof.errors import UsageError
 from halfproof.hardware.devices import DEVICES, device_of
-from halfproof.hardware.precision import DEFAULT_PRECISIONS, FP32, Precision
+from halfproof.hardware.precision import DEFAULT_PRECISIONS, FP32, Precision, precision_of
 from halfproof.lowering import MODES
 from halfproof.lowering.plan import Plan
 from halfproof.operators.activation import Activation
@@ -27,7 +28,7 @@ Choice = TypeVar("Choice")
 
 
 def parametrize(
-    *cases: Case | Op,
+    *cases: Case | Training | Op,
     precisions: Iterable[Precision | str] | None = None,
     backends: Iterable[str] | None = None,
     modes: Iterable[str] | None = None,
@@ -41,9 +42,12 @@ def parametrize(
     The defaults are FP32, BF16 and FP16, native and onednn, autocast, and every device present.
     With a plan, they are the plan's precision and mode. An operator has only the native backend.
     `candidates` run in place of the default precisions, or beside those that are given.
+    A training loop chooses all but its precision, which is BF16 or FP16.
     """
-    if not cases or not all(isinstance(case, Case | Op) for case in cases):
-        raise UsageError("hp.parametrize takes one or more hp.Case objects or operators.")
+    if not cases or not all(isinstance(case, Case | Training | Op) for case in cases):
+        raise UsageError(
+            "hp.parametrize takes one or more hp.Case objects, trainings or operators."
+        )
     present = [kind for kind in DEVICES if device_of(kind).is_present()]
     brought = _listed("candidates", candidates) or []
     if not all(isinstance(candidate, Candidate) for candidate in brought):
@@ -62,12 +66,14 @@ def parametrize(
         plan,
         brought,
     )
+    if any(isinstance(case, Training) for case in cases) and not matrix.trained_precisions:
+        raise UsageError("A training is checked in bf16 or fp16, and precisions has neither.")
     return pytest.mark.halfproof(matrix=matrix)
 
 
 @dataclass(frozen=True)
 class Matrix:
-    cases: Sequence[Case | Op]
+    cases: Sequence[Case | Training | Op]
     precisions: Sequence[Precision | str]
     backends: Sequence[str] | None
     modes: Sequence[str | None]
@@ -81,6 +87,11 @@ class Matrix:
         """Those of precisions that the user defined are not registered yet."""
         precisions = (*self.precisions, *(each.precision for each in self.candidates))
         return {each.name for each in precisions if isinstance(each, Precision)}
+
+    @property
+    def trained_precisions(self) -> list[str]:
+        named = {precision_of(each).name for each in self.precisions}
+        return [name for name in TRAINED_PRECISIONS if name in named]
 
     def parameters(self, selected_backends: Sequence[str] | None) -> Iterator[Any]:
         """`selected_backends` replaces the default backends, and narrows a test's own list."""
@@ -100,7 +111,12 @@ class Matrix:
         for case, (identifier, variant) in product(cases, variants.items()):
             yield _parameter(case, variant, identifier)
 
-        ops = named_apart([op for op in self.cases if not isinstance(op, Case)])
+        trainings = [each for each in self.cases if isinstance(each, Training)]
+        for training, name in product(trainings, self.trained_precisions):
+            mark = getattr(pytest.mark, name)
+            yield pytest.param((training, name), id=f"{training.name}-{name}", marks=mark)
+
+        ops = named_apart([op for op in self.cases if isinstance(op, Op)])
         native = dict.fromkeys(
             (v.precision, v.device, v.threads)
             for v in variants.values()

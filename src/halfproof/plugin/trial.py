@@ -11,6 +11,8 @@ import torch
 from halfproof.candidates.variant import Variant
 from halfproof.check.gate import Accuracy, Policy, Speed, gate
 from halfproof.check.speed import DEFAULT_BUDGET
+from halfproof.check.training.gate import gate_training
+from halfproof.check.training.loop import Training
 from halfproof.diagnosis.diagnose import run_diagnosis
 from halfproof.lowering.plan import Plan
 from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS
@@ -18,13 +20,13 @@ from halfproof.operators.check import Op, check_op
 from halfproof.plugin.benchmarks import publish
 from halfproof.plugin.rows import record, settings_of
 from halfproof.plugin.scopes import speed_limit
-from halfproof.record.limits import Limit
-from halfproof.record.rows import AccuracyResult, OpResult, SpeedResult
+from halfproof.record.limits import Limit, TrainingLimits
+from halfproof.record.rows import AccuracyResult, OpResult, SpeedResult, TrainingResult
 from halfproof.record.verdicts import Cause, Verdict
 from halfproof.tasks.case import Case
 from halfproof.text import printable
 
-AnyResult = TypeVar("AnyResult", AccuracyResult, SpeedResult, OpResult)
+AnyResult = TypeVar("AnyResult", AccuracyResult, SpeedResult, TrainingResult, OpResult)
 
 
 class Trial:
@@ -78,6 +80,30 @@ class Trial:
             diagnose=run_diagnosis if options.halfproof_diagnose else None,
         )
         return gate(check, self.case, variant, policy).result
+
+
+class TrainingTrial:
+    """One training loop at one precision. Its assertion works as a `Trial`'s do."""
+
+    def __init__(self, training: Training, precision: str, item: pytest.Item) -> None:
+        self.training, self.precision, self._item = training, precision, item
+
+    def __repr__(self) -> str:
+        return f"<Trial of {self.training.name} at {self.precision}>"
+
+    def assert_training(
+        self,
+        *,
+        max_update_error: float = TrainingLimits.max_update_error,
+        max_tensor_error: float = TrainingLimits.max_tensor_error,
+        max_gradient_error: float = TrainingLimits.max_gradient_error,
+    ) -> TrainingResult:
+        __tracebackhide__ = True
+        limits = TrainingLimits(max_update_error, max_tensor_error, max_gradient_error)
+        timed = not hasattr(self._item.config, "workerinput")  # xdist's workers share the cores
+        policy = _policy(self._item)
+        result = gate_training(self.training, self.precision, limits, policy, timed=timed)
+        return _conclude(result, self._item)
 
 
 class OpTrial:

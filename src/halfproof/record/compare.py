@@ -14,7 +14,7 @@ from halfproof.record.measurements import (
     is_threaded_operator,
 )
 from halfproof.record.origin import Hardware
-from halfproof.record.rows import AccuracyResult, Row, judged
+from halfproof.record.rows import AccuracyResult, Row, Score, TrainingResult, judged
 from halfproof.record.slowdowns import Bands, slowdowns
 from halfproof.record.verdicts import RED, Cause, Verdict
 from halfproof.record.words import capped, counted, explained, name_of, score_form
@@ -183,16 +183,18 @@ class _Contrast:
         self, old: Mapping[str, Figure], new: Mapping[str, Figure], row: Row
     ) -> Iterator[tuple[str, str]]:
         if isinstance(row, AccuracyResult):
-            return _score_falls(old, new, row)
+            # A score that is only reported may be moved by one rare class.
+            return _score_falls(old, new, row.deciding_metrics)
+        if isinstance(row, TrainingResult):
+            return _score_falls(old, new, row.metrics)
         return slowdowns(old, new, row.kind, self._bands)
 
 
 def _score_falls(
-    old: Mapping[str, Figure], new: Mapping[str, Figure], row: AccuracyResult
+    old: Mapping[str, Figure], new: Mapping[str, Figure], scores: Mapping[str, Score]
 ) -> Iterator[tuple[str, str]]:
     """Scores repeat exactly on one machine. Another one rounds differently, as a precision does."""
-    # A score that is only reported may be moved by one rare class.
-    for name, score in row.deciding_metrics.items():
+    for name, score in scores.items():
         if name not in old or name not in new:
             continue
         then, now, limit = old[name], new[name], score.limit or _DEFAULT_LIMIT

@@ -7,7 +7,6 @@ from halfproof.record.document import Document
 from halfproof.record.origin import Machine
 from halfproof.record.rows import (
     BROUGHT,
-    AccuracyResult,
     OpResult,
     Row,
     SpeedResult,
@@ -86,7 +85,7 @@ def _speed_checks(rows: Sequence[Row]) -> list[Row]:
             return row.speedup is not None and (row.kind == "speed" or bool(row.speedup.limit))
         return row.kind == "speed" or row.verdict == Verdict.SKIPPED or _reached_timing(row)
 
-    return [r for r in rows if not isinstance(r, AccuracyResult) and r.is_timed and asks(r)]
+    return [r for r in rows if isinstance(r, SpeedResult | OpResult) and r.is_timed and asks(r)]
 
 
 def _reached_timing(row: Row) -> bool:

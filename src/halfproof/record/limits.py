@@ -1,7 +1,7 @@
-"""How far a score may fall."""
+"""How far a score may fall, or a training loop stray."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from numbers import Real
 
 from halfproof.errors import UsageError
@@ -21,6 +21,23 @@ class Relative:
 
 
 Limit = float | Relative
+
+
+@dataclass(frozen=True)
+class TrainingLimits:
+    """How far from the FP32 twin's each may be, as relative L2 errors."""
+
+    max_update_error: float = 0.03
+    max_tensor_error: float = 0.25
+    max_gradient_error: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            require_fraction(name, limit)
+
+
+# As settings and options spell them.
+TRAINING_LIMITS = {each.name.replace("_", "-"): each.name for each in fields(TrainingLimits)}
 
 
 def as_share(limit: Limit) -> float:

@@ -18,6 +18,7 @@ from halfproof.record.rows import (
     Row,
     SpeedResult,
     Speedup,
+    TrainingResult,
     device_kind,
 )
 from halfproof.record.verdicts import Verdict
@@ -56,7 +57,7 @@ class Measurement(Keyed):
             cause=row.cause,
             name=name_of(row),
             repeat=repeat,
-            examples=0 if isinstance(row, OpResult) else row.examples,
+            examples=0 if isinstance(row, OpResult | TrainingResult) else row.examples,
             data_fingerprint=_fingerprint(row),
             figures=figures_of(row),
         )
@@ -98,7 +99,7 @@ def by_slot(rows: Iterable[Row], hardware: Hardware) -> dict[Slot, Row]:
 def figures_of(row: Row) -> dict[str, Figure]:
     if row.verdict == Verdict.SKIPPED or is_threaded_operator(row):
         return {}
-    figures = _scores(row) if isinstance(row, AccuracyResult) else _timings(row)
+    figures = _timings(row) if isinstance(row, SpeedResult | OpResult) else _scores(row)
     return {name: figure for name, figure in figures if math.isfinite(figure.value)}
 
 
@@ -126,11 +127,13 @@ def _fingerprint(row: Row) -> str | None:
     return row.data_fingerprint if isinstance(row, AccuracyResult) else None
 
 
-def _scores(row: AccuracyResult) -> Iterator[tuple[str, Figure]]:
+def _scores(row: AccuracyResult | TrainingResult) -> Iterator[tuple[str, Figure]]:
     for name, score in row.metrics.items():
         # Release 0.1.0 measured an error over the outputs' size, and gave it a `drop`.
         # That compares with nothing of today's.
-        if not (row.is_distance(name) and score.drop is not None):
+        if not (
+            isinstance(row, AccuracyResult) and row.is_distance(name) and score.drop is not None
+        ):
             yield name, Figure(score.value, score.lower, score.upper)
 
 

@@ -22,6 +22,7 @@ from halfproof.text import printable_lines
 
 # The modes of rows for which none was chosen: a backend's own, and a user's candidate.
 PACKED, BROUGHT = "packed", "candidate"
+TRAINING = "training"  # the kind of a training row, and its mode
 ERROR = "relative_error"  # the name of `hp.Outputs`' score
 FP16_MAX = 65504.0
 
@@ -80,7 +81,7 @@ class Keyed(Stored):
         str,
         About(
             "How the model was lowered, or candidate for what a user brought. "
-            "For an operator, accuracy or speed."
+            "For an operator, accuracy or speed. For a training loop, training."
         ),
         Default(""),
     ]
@@ -261,6 +262,57 @@ class SpeedResult(Result):
 
 
 @dataclass(frozen=True)
+class TensorError:
+    """How far one parameter's update, and its first gradient, are from FP32's."""
+
+    name: str
+    update_error: Number
+    gradient_error: Number
+
+
+@dataclass(frozen=True)
+class Loss:
+    backward_pass: Annotated[Count, About("From 1.")]
+    fp32: Number
+    value: Number
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Median seconds. The two loops run one after the other, so the ratio has no interval."""
+
+    fp32: Positive
+    value: Positive
+
+    @property
+    def speedup(self) -> float:
+        return self.fp32 / self.value
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingResult(Result):
+    kind: Literal["training"] = "training"
+
+    steps: Annotated[Count, About("With those that were skipped.")] = 0
+    skipped_steps: Count = 0
+    metrics: Annotated[
+        dict[str, Score], About("update_error, tensor_error and gradient_error, as relative L2.")
+    ] = field(default_factory=dict)
+    tensors: Annotated[tuple[TensorError, ...], About("The worst first.")] = field(
+        default=(), repr=False
+    )
+    left_out: Annotated[tuple[str, ...], About("The tensors with no true gradient.")] = ()
+    losses: tuple[Loss, ...] = field(default=(), repr=False)
+    step_time: Annotated[StepTime | None, About("Where the hardware has the precision.")] = None
+
+    def _details(self) -> list[str]:
+        if (time := self.step_time) is None:
+            return []
+        times = f"{time.value:.3g} s, and {time.fp32:.3g} s in FP32"
+        return [f"A step takes {times}: a speed-up of {time.speedup:.2f}x."]
+
+
+@dataclass(frozen=True)
 class Worst:
     """The largest error among the outputs checked, in units in the last place."""
 
@@ -304,7 +356,7 @@ class OpResult(Result):
         return [f"Known: {finding}" for finding in self.findings]
 
 
-ModelRow = AccuracyResult | SpeedResult
+ModelRow = AccuracyResult | SpeedResult | TrainingResult
 Row = Annotated[ModelRow | OpResult, Checked(discriminator="kind")]
 AnyRow = TypeVar("AnyRow", bound=Result)
 
@@ -328,4 +380,4 @@ def of_kind(kind: type[AnyRow], rows: Iterable[Result]) -> list[AnyRow]:
 
 
 def of_models(rows: Iterable[Result]) -> list[ModelRow]:
-    return [row for row in rows if isinstance(row, AccuracyResult | SpeedResult)]
+    return [row for row in rows if isinstance(row, ModelRow)]

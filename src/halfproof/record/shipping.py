@@ -4,14 +4,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from halfproof.record.document import Document
-from halfproof.record.rows import AccuracyResult, Key, ModelRow, Result, of_models
+from halfproof.record.rows import Key, ModelRow, Result, of_models
 from halfproof.record.verdicts import RED, Cause, Verdict, worst
 from halfproof.record.words import grouped
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """A model as it would ship: its accuracy row, and a speed row for each thread count."""
+    """A model as it would ship: its accuracy row, and a speed row for each thread count.
+
+    A training loop's row stands alone, since its mode is its own.
+    """
 
     rows: Sequence[ModelRow]
 
@@ -43,8 +46,7 @@ class Configuration:
         return [
             row
             for row in self.rows
-            if isinstance(row, AccuracyResult)
-            or (row.verdict == Verdict.FAIL and row.cause != Cause.SLOW)
+            if not row.is_timed or (row.verdict == Verdict.FAIL and row.cause != Cause.SLOW)
         ]
 
 

@@ -22,10 +22,21 @@ class Cause(StrEnum):
     ACCURACY = "accuracy"
     SLOW = "slow"
 
+    COLLAPSED_SCALER = "collapsed-scaler"
+    ZERO_EPSILON = "zero-epsilon"
+    STALE_CACHE = "stale-cache"
+    CLIPPED_BEFORE_UNSCALING = "clipped-before-unscaling"
+    UNDERFLOW = "underflow"
+    LOST_UPDATES = "lost-updates"
+    STUCK_STATE = "stuck-state"
+    DRIFT = "drift"
+
     TOO_FEW_EXAMPLES = "too-few-examples"
     AT_CHANCE = "at-chance"
     UNCOUNTED_WORK = "uncounted-work"
     NOISY = "noisy"
+    CHAOTIC = "chaotic"
+    TOO_FEW_STEPS = "too-few-steps"
 
     NO_HARDWARE = "no-hardware"
     UNAVAILABLE = "unavailable"
@@ -35,6 +46,8 @@ class Cause(StrEnum):
     @property
     def verdict(self) -> Verdict:
         if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.UNCOUNTED_WORK, Cause.NOISY):
+            return Verdict.INCONCLUSIVE
+        if self in (Cause.CHAOTIC, Cause.TOO_FEW_STEPS):
             return Verdict.INCONCLUSIVE
         if self in (Cause.NO_HARDWARE, Cause.UNAVAILABLE, Cause.NOT_TIMED, Cause.OVER_BUDGET):
             return Verdict.SKIPPED

@@ -14,10 +14,16 @@ from halfproof.record.rows import (
     Result,
     Score,
     SpeedResult,
+    TrainingResult,
 )
 from halfproof.record.verdicts import RED, Verdict
 
 UNVERIFIED = "not verified"
+TRAINING_ERRORS = {
+    "update_error": "the whole model's update",
+    "tensor_error": "the worst tensor's update",
+    "gradient_error": "the first gradient",
+}
 _METRIC_NAMES = {
     **{"f1": "F1 score", "ndcg": "nDCG", ERROR: "Relative error"},
     **{name: name.upper() for name in ("mae", "rmse", "wer", "kl")},
@@ -42,6 +48,8 @@ def grouped(rows: Iterable[AnyRow], by: Callable[[AnyRow], Hashable]) -> list[li
 
 def configuration_of(row: Result) -> str:
     """The backend and its mode, or the name of what a user brought."""
+    if isinstance(row, TrainingResult):
+        return row.mode
     has_mode = (
         row.kind != "op"
         and row.precision not in ("fp32", "tf32")

@@ -14,7 +14,9 @@ from halfproof.record.rows import (
     Score,
     SpeedResult,
     Speedup,
+    StepTime,
     Throughput,
+    TrainingResult,
 )
 from halfproof.text import printable_lines
 
@@ -42,13 +44,16 @@ def figures(row: Row) -> Figures:
 
 
 def _of_its_kind(row: Row) -> Iterator[tuple[str, str | float | None]]:
-    groups: Mapping[str, Score | Speedup | Throughput | None]
+    groups: Mapping[str, Score | Speedup | StepTime | Throughput | None]
     match row:
         case AccuracyResult():
             groups = row.metrics
         case SpeedResult():
             speedups = {"speedup": row.speedup, "stock_speedup": row.stock_speedup}
             groups = {"throughput": row.throughput, **speedups}
+        case TrainingResult():
+            yield from (("steps", row.steps), ("skipped_steps", row.skipped_steps))
+            groups = {**row.metrics, "step_time": row.step_time}
         case OpResult():
             yield from (("op", row.op), ("kernel", row.kernel))
             yield from (("gflops", row.gflops), ("efficiency", row.efficiency))

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from halfproof.record import compare, shipping, words
 from halfproof.record.document import Document
 from halfproof.record.headline import status
-from halfproof.record.rows import ModelRow
+from halfproof.record.rows import ModelRow, TrainingResult
 from halfproof.record.runs import Runs
 from halfproof.record.verdicts import RED
 from halfproof.report import operators, summary, tables
@@ -30,6 +30,7 @@ def page(runs: Runs) -> str:
         runs=runs.columns,
         trends={machine: _trends(history) for machine, history in runs.histories.items()},
         intervals=_intervals,
+        training=_training,
         compare=compare,
         operators=operators,
         shipping=shipping,
@@ -49,6 +50,12 @@ def _intervals(rows: Sequence[ModelRow]) -> list["Plot"]:
     from halfproof.report.plots import intervals
 
     return list(intervals(rows))
+
+
+def _training(row: TrainingResult) -> list["Plot"]:
+    from halfproof.report.plots import training
+
+    return list(training(row))
 
 
 def _trends(history: Sequence[Document]) -> list["Plot"]:

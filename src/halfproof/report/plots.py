@@ -20,6 +20,7 @@ from halfproof.record.rows import (
     Result,
     SpeedResult,
     Speedup,
+    TrainingResult,
     judged,
     of_kind,
 )
@@ -37,6 +38,7 @@ from halfproof.report import operators
 from halfproof.text import printable
 
 _MOST_INTERVALS, _MOST_RUNS, _LONGEST_LABEL = 48, 90, 72
+_MOST_TENSORS = 10
 _WIDTH = 5.2  # inches: two fit side by side, and one stays legible on a phone
 _COLOURS = {"pass": "#1a7f37", "fail": "#cf222e", "inconclusive": "#9a6700", "skipped": "#6e7781"}
 _STYLE = {
@@ -86,6 +88,28 @@ def intervals(rows: Sequence[Result]) -> Iterator[Plot]:
             yield Plot(_with_count("How much faster, against the limit", speeds), _svg(axes))
 
 
+def training(row: TrainingResult) -> Iterator[Plot]:
+    if row.losses:
+        with _axes(3) as axes:
+            passes = [loss.backward_pass for loss in row.losses]
+            axes.plot(passes, [loss.fp32 for loss in row.losses], color="#8c959f", linewidth=3)
+            axes.plot(passes, [loss.value for loss in row.losses], color="#0550ae", linewidth=1)
+            axes.legend(["FP32", _label(row.precision.upper())], frameon=False)
+            axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+            axes.set_xlabel("Backward pass")
+            yield Plot("The loss, which decides nothing", _svg(axes))
+    if (score := row.metrics.get("tensor_error")) and (limit := score.limit):
+        marks = [
+            _Mark(each.name, "pass" if error <= limit else "fail", error, (), limit)
+            for each in row.tensors[:_MOST_TENSORS]
+            if math.isfinite(error := each.update_error)
+        ]
+        with _axes(_height(marks)) as axes:
+            _draw_marks(axes, marks, neutral=0)
+            axes.set_xlabel("Error from FP32's update (the bar is the limit)")
+            yield Plot("The tensors with the largest error", _svg(axes))
+
+
 def trends(history: Sequence[Document]) -> Iterator[Plot]:
     """One plot for each model's score and speed-up, and for each kind of operator."""
     history = history[-_MOST_RUNS:]
@@ -118,6 +142,9 @@ def _points(rows: Sequence[Result]) -> Iterator[tuple[str, str, float]]:
             name = main_metric(scored)
             title = f"{title_of(scored)}: {metric_name(scored, name)}"
             yield title, configuration_of(scored), scored.metrics[name].value
+    for loop in of_kind(TrainingResult, rows):
+        for name, error in loop.metrics.items():
+            yield f"{title_of(loop)}: training", name, error.value
     for row in of_kind(SpeedResult, rows):
         threads = f", {counted(row.threads, 'thread')}" if row.threads else ""
         for rival, speedup in _speedups(row):

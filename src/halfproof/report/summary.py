@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from halfproof.record.document import Document
 from halfproof.record.origin import Machine
-from halfproof.record.rows import AccuracyResult, Result, SpeedResult, of_kind
+from halfproof.record.rows import AccuracyResult, Result, SpeedResult, TrainingResult, of_kind
 from halfproof.record.shipping import Configuration, configurations, side_by_side
 from halfproof.record.verdicts import Verdict
 from halfproof.record.words import (
@@ -44,6 +44,9 @@ def answer(configuration: Configuration) -> str:
 
 
 def score(configuration: Configuration) -> str:
+    for loop in of_kind(TrainingResult, configuration.rows):
+        if error := loop.metrics.get("update_error"):
+            return f"Update error {error_in(error, 4)}, after {counted(loop.steps, 'step')}"
     for row in of_kind(AccuracyResult, configuration.rows):
         if not row.metrics:
             continue
@@ -79,7 +82,12 @@ def speeds(configuration: Configuration) -> str:
         return ": ".join(filter(None, [figures, verdict_of(rows[0])]))
 
     groups = grouped(timed(configuration), lambda row: (row.verdict, row.cause, row.waiver))
-    return "; ".join(map(with_verdict, groups))
+    return "; ".join(map(with_verdict, groups)) or step_speedup(configuration)
+
+
+def step_speedup(configuration: Configuration) -> str:
+    times = (row.step_time for row in of_kind(TrainingResult, configuration.rows))
+    return "".join(f"{time.speedup:.2f}x a step" for time in times if time)
 
 
 def speedups(row: SpeedResult) -> str:

@@ -12,10 +12,12 @@ from halfproof.record.rows import (
     SpeedResult,
     Speedup,
     Throughput,
+    TrainingResult,
     of_kind,
 )
 from halfproof.record.verdicts import RED
 from halfproof.record.words import (
+    TRAINING_ERRORS,
     configuration_of,
     counted,
     error_in,
@@ -61,6 +63,7 @@ def details(rows: Sequence[Result]) -> Iterator[Table]:
             yield _accuracy(title, scored)
         if shown := [(r, name) for r in scored for name, each in r.classes.items() if each.shown]:
             yield _classes(f"{title}: by type", shown)
+        yield from (_training(title, row) for row in of_kind(TrainingResult, group) if row.metrics)
 
 
 def remarks(rows: Sequence[Result]) -> list[str]:
@@ -84,6 +87,8 @@ def evidence(row: Result) -> Iterator[Table]:
             lines = [[str(each.index), each.text or "", each.change] for each in examples]
             title = f"The worst of the {row.changed:,} examples that changed"
             yield without_empty_columns(Table(title, ["Example", "Text", "Change"], lines))
+    if isinstance(row, TrainingResult) and row.tensors:
+        yield _tensors(row)
     if row.audit:
         yield from _audit(row, row.audit)
     if isinstance(row, AccuracyResult) and (classes := row.classes):
@@ -174,6 +179,32 @@ def _accuracy(title: str, rows: Sequence[AccuracyResult]) -> Table:
     headers = ["", "Configuration", "FP32", _side(rows[0]), "diff", "Interval", "Limit", "Verdict"]
     table = Table(f"{title}: accuracy on {rows[0].examples:,} examples", headers, lines)
     return without_empty_columns(table) if rows[0].is_distance(ERROR) else table
+
+
+def _training(title: str, row: TrainingResult) -> Table:
+    lines = [
+        [
+            TRAINING_ERRORS.get(name, name).capitalize(),
+            error_in(score, 4),
+            formatted(score.limit, ".3g"),
+            verdict_of(row) if position == 0 else "",
+        ]
+        for position, (name, score) in enumerate(row.metrics.items())
+    ]
+    headers = ["", "Error from FP32", "Limit", "Verdict"]
+    return Table(f"{title}: training for {counted(row.steps, 'step')}", headers, lines)
+
+
+def _tensors(row: TrainingResult) -> Table:
+    lines = [
+        [
+            each.name,
+            *(formatted(x, ".4f") or "inf" for x in (each.update_error, each.gradient_error)),
+        ]
+        for each in row.tensors
+    ]
+    lines += [[f"{name} (no true gradient)", "", ""] for name in row.left_out]
+    return Table("Error by tensor, the worst first", ["Tensor", "Update", "First gradient"], lines)
 
 
 def _classes(title: str, classes: Sequence[tuple[AccuracyResult, str]]) -> Table:

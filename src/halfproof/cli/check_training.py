@@ -1,0 +1,50 @@
+"""What `halfproof check` does when it is given a training loop."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from halfproof.errors import UsageError
+from halfproof.record.limits import TRAINING_LIMITS, TrainingLimits
+
+if TYPE_CHECKING:
+    from halfproof.check.gate import Gated, Policy
+    from halfproof.check.training.loop import Training
+
+# The loop makes these choices for itself, or they are about inference.
+_FOR_CASES = (
+    *("candidate", "mode", "only", "max_drop", "min_speedup", "threads"),
+    *("plan", "keep_fp32", "fp32_output", "diagnose"),
+)
+
+
+def add_training_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("training", "relative errors from the FP32 twin's")
+    for option, name in TRAINING_LIMITS.items():
+        default = getattr(TrainingLimits, name)
+        group.add_argument(f"--{option}", type=float, metavar="LIMIT", help=f"default: {default}")
+
+
+def training_limits(args: argparse.Namespace) -> dict[str, float]:
+    """Those that were given."""
+    limits = {name: getattr(args, name) for name in TRAINING_LIMITS.values()}
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    TrainingLimits(**given)  # refuses a bad one before any work is done
+    return given
+
+
+def check_training(training: Training, args: argparse.Namespace, policy: Policy) -> Gated:
+    from halfproof.check.gate import Gated
+    from halfproof.check.training.gate import gate_training
+
+    given = [name for name in _FOR_CASES if getattr(args, name)]
+    given += ["backend"] * (args.backend != "native") + ["device"] * (args.device != "cpu")
+    if given:
+        option = given[0].replace("_", "-")
+        raise UsageError(f"--{option} is for a case, and {args.model} is a training.")
+    if policy.shard.ranks > 1:
+        raise UsageError("A training is checked in one process. Start it without torchrun.")
+    policy = replace(policy, training_limits=training_limits(args))
+    return Gated(gate_training(training, args.precision or "bf16", TrainingLimits(), policy))
