@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 import tomllib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import halfproof as hp
@@ -22,6 +25,15 @@ class Pretrained:
     card: str
     reference: dict[str, float] | None  # measured in FP32, where there are labels
     options: dict[str, Any] = field(default_factory=dict)  # for hp.hub_case
+    rows: Callable[[list[Path]], list[dict[str, str]]] | None = None  # in place of the files' own
+
+
+def known_items(files: list[Path]) -> list[dict[str, str]]:
+    """Every other word of a review is a query that should find it."""
+    lines = (line for file in files for line in file.read_text("utf-8").split("\n"))
+    texts = dict.fromkeys(line.partition("\t")[0].strip() for line in lines)
+    long = [text for text in texts if len(text.split()) >= 6]
+    return [{"query": " ".join(text.split()[::2]), "document": text} for text in long[::2]]
 
 
 PRETRAINED = {
@@ -34,7 +46,9 @@ PRETRAINED = {
         {"accuracy": 0.928},
     ),
     "distilgpt2": Pretrained("distilbert/distilgpt2", "alice", {"perplexity": 26.942}),
-    "minilm-search": Pretrained("sentence-transformers/all-MiniLM-L6-v2", "uci_sentiment", None),
+    "minilm-search": Pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", "uci_sentiment", {"ndcg": 0.5}, rows=known_items
+    ),
     "smollm2-generation": Pretrained(
         "HuggingFaceTB/SmolLM2-135M",
         "alice",
@@ -52,13 +66,15 @@ def case(name: str) -> hp.Case:
         return digits.case(name, {"accuracy": 0.9})
     entry = PRETRAINED[name]
     card = tomllib.loads((CARDS / f"{entry.card}.toml").read_text("utf-8"))
-    return hp.hub_case(
-        entry.model,
-        [fetch(**file) for file in card["files"]],
-        name=name,
-        reference=entry.reference,
-        **entry.options,
-    )
+    files = [fetch(**file) for file in card["files"]]
+    with TemporaryDirectory() as folder:
+        if entry.rows:
+            derived = Path(folder, f"{name}.json")
+            derived.write_text(json.dumps(entry.rows(files)))
+            files = [derived]
+        return hp.hub_case(
+            entry.model, files, name=name, reference=entry.reference, **entry.options
+        )
 
 
 def fetch(path: str, url: str, sha256: str) -> Path:
