@@ -36,6 +36,17 @@ def test_the_tasks_with_no_labels_numbers_and_speech():
         names[test]()
 
 
+def test_a_training_loop(pytester):
+    (loop,) = blocks("training.md", "python")
+    faulty = loop.replace("scaler.unscale_(optimizer)", "pass")
+    pytester.makepyfile(test_fit=loop, faulty=faulty)
+    gate, check = blocks("training.md", "sh")[0].splitlines()
+    assert "2 passed" in run(gate).stdout
+    failed = run(check.replace("test_fit.py", "faulty.py"))
+    assert failed.returncode == 1
+    assert blocks("training.md", "text")[0].strip() in " ".join(failed.stdout.split())
+
+
 def test_judging_what_you_ship(pytester):
     model = blocks("your-model.md", "python")[0]
     pytester.makepyfile(test_digits="\n".join([model, *blocks("shipping.md", "python")]))
