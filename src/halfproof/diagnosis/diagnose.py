@@ -8,6 +8,7 @@ from halfproof.candidates.variant import Variant
 from halfproof.check.session import open_session, reason_to_skip_case, result_fields
 from halfproof.check.speed import DEFAULT_BUDGET, run_speed
 from halfproof.diagnosis.experiments import NOTHING, Experiments
+from halfproof.diagnosis.explain import Culprit
 from halfproof.diagnosis.findings import Diagnosis
 from halfproof.diagnosis.probes import Probe, Sample
 from halfproof.diagnosis.search import Choice, OutOfBudget, Search
@@ -27,6 +28,7 @@ DEFAULT_EXPERIMENTS = 200
 _MOST_ROUNDS = 6
 # Trying a plan without one of its modules takes a whole check.
 _MOST_TRIMMED = 8
+_OR_UNNESTED = " Or build the encoder with enable_nested_tensor=False."
 
 
 def diagnose(
@@ -77,13 +79,39 @@ def run_diagnosis(
         experiments = Experiments(case, session, max_drop, progress)
         result, samples = experiments.check(NOTHING)
         if result.verdict != Verdict.FAIL:
-            modules = experiments.profile([experiments.first_batch]).modules.values()
-            summary = "No module needs FP32." if result else "No fault shows, nor is one ruled out."
-            plan = experiments.plan(NOTHING)
-            return Diagnosis(result=result, summary=summary, plan=plan, modules=tuple(modules))
-        if experiments.needs_other_remedy or _beyond_any_plan(case, result, max_drop):
-            return Diagnosis(result=result, summary=f"No plan helps: {result.reason}")
-        return _Rounds(experiments, max_experiments, progress).run(result, samples)
+            profile = experiments.profile([experiments.first_batch])
+            summary, plan = _unfailed(result, profile.broken()), experiments.plan(NOTHING)
+            modules = tuple(profile.modules.values())
+            return Diagnosis(result=result, summary=summary, plan=plan, modules=modules)
+
+        latest, culprits = result, tuple[Culprit, ...]()
+        if unnested := experiments.stop_nesting():
+            (latest, samples), culprits = experiments.check(NOTHING), (unnested,)
+        if latest.verdict != Verdict.FAIL:
+            plan, summary = experiments.plan(NOTHING), _kept(latest, _OR_UNNESTED)
+            found = Diagnosis(result=result, summary=summary, plan=plan, confirmation=latest)
+        elif experiments.has_nan_in_fp32 or _beyond_any_plan(case, latest, max_drop):
+            found = Diagnosis(result=result, summary=f"No plan helps: {latest.reason}")
+        else:
+            found = _Rounds(experiments, max_experiments, progress).run(latest, samples)
+        culprits = culprits + found.culprits if found.plan else ()
+        return replace(found, result=result, culprits=culprits)
+
+
+def _unfailed(result: AccuracyResult, broken: Sequence[str]) -> str:
+    """`broken` is of the model without its plan, if it has one."""
+    has_plan = bool(result.plan and result.plan["keep_fp32"])
+    passed = "No further module needs FP32." if has_plan else "No module needs FP32."
+    if not broken:
+        return passed if result else "No fault shows, nor is one ruled out."
+    others = f" and {len(broken) - 1} more" * (len(broken) > 1)
+    fault = f"{result.precision.upper()} breaks {broken[0]}{others}"
+    if has_plan:
+        verdict = passed if result else "The plan is neither confirmed nor ruled out."
+        return f"{verdict} Without the plan, {fault}."
+    if result:
+        return f"It passes, though {fault}. Other data may show that."
+    return f"{fault}, though these examples are too few to show the harm. Diagnose it on more."
 
 
 def _beyond_any_plan(case: Case, result: AccuracyResult, max_drop: Limit) -> bool:
@@ -123,7 +151,7 @@ class _Rounds:
             if latest.verdict != Verdict.FAIL:
                 found = Diagnosis(
                     result=result,
-                    summary=self._summary(latest, search),
+                    summary=_kept(latest, "" if search.finished else self._ran_out()),
                     plan=experiments.plan(choice),
                     confirmation=latest,
                     culprits=tuple(experiments.culprits(choice, tree, batches)),
@@ -139,11 +167,17 @@ class _Rounds:
 
     def _trimmed(self, choice: Choice, passed: AccuracyResult) -> tuple[Choice, AccuracyResult]:
         """A module may be kept only for a few examples that the gate itself can spare."""
-        for name in sorted(choice.keep_fp32) if len(choice.keep_fp32) <= _MOST_TRIMMED else ():
-            if len(choice.keep_fp32) > 1 and (
-                result := self.experiments.judge(choice.without(name))
+        experiments = self.experiments
+        if isinstance(experiments.case.task, Outputs) or len(choice.groups) > _MOST_TRIMMED:
+            return choice, passed  # Outputs can spare none
+        for group in sorted(choice.groups):
+            less = choice.without(group)
+            if (
+                less.groups
+                and not experiments.fails_at_once(less)
+                and (result := experiments.judge(less))
             ):
-                choice, passed = choice.without(name), result
+                choice, passed = less, result
         return choice, passed
 
     def _experiment(self, choice: Choice, probes: Sequence[Probe]) -> bool:
@@ -169,16 +203,18 @@ class _Rounds:
             "forward, or in rounding its inputs. Move the code at fault into a submodule."
         )
 
-    def _summary(self, confirmation: AccuracyResult, search: Search) -> str:
-        plan = confirmation.plan or {}
-        summary = f"Keep in FP32: {', '.join(plan['keep_fp32'])}."
-        if plan["fp32_output"]:
-            summary += f" Leave in FP32 the output of {', '.join(plan['fp32_output'])}."
-        share, precision = confirmation.low_precision_share, confirmation.precision.upper()
-        summary += f" That leaves {share:.1%} of the work in {precision}."
-        if not search.finished:
-            summary += f" The budget of {self.budget} experiments ran out, so less may do."
-        return summary if confirmation else f"{summary} There are too few examples to confirm it."
+    def _ran_out(self) -> str:
+        return f" The budget of {self.budget} experiments ran out, so less may do."
+
+
+def _kept(confirmation: AccuracyResult, remark: str) -> str:
+    plan = confirmation.plan or {}
+    summary = f"Keep in FP32: {', '.join(plan['keep_fp32'])}."
+    if plan["fp32_output"]:
+        summary += f" Leave in FP32 the output of {', '.join(plan['fp32_output'])}."
+    share, precision = confirmation.low_precision_share, confirmation.precision.upper()
+    summary += f" That leaves {share:.1%} of the work in {precision}.{remark}"
+    return summary if confirmation else f"{summary} There are too few examples to confirm it."
 
 
 def _failed(confirmation: AccuracyResult) -> str:

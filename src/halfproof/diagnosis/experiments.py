@@ -1,32 +1,36 @@
 """One low-precision copy of a model, on which modules are kept in FP32 and released again."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 
+from torch import nn
 from torch.jit import ScriptModule
 
 from halfproof.candidates.native import Native
+from halfproof.candidates.variant import Variant
 from halfproof.check.accuracy import accuracy_result, scoring_progress
-from halfproof.check.predictions import gather_evidence
-from halfproof.check.runner import Runner
+from halfproof.check.predictions import Evidence, gather_evidence
+from halfproof.check.runner import NESTED_TENSOR_ADVICE, Runner
 from halfproof.check.session import Session
-from halfproof.diagnosis.explain import Culprit, explain
+from halfproof.diagnosis.explain import Culprit, explain, leaves_nesting
 from halfproof.diagnosis.probes import BrokenBatches, Probe, Sample
 from halfproof.diagnosis.profile import Profile, profile_modules
 from halfproof.diagnosis.search import Choice
-from halfproof.diagnosis.tree import ModuleTree
+from halfproof.diagnosis.tree import Group, ModuleTree
 from halfproof.errors import UsageError
+from halfproof.lowering.patterns import pattern_for
 from halfproof.lowering.plan import Plan
 from halfproof.record.limits import Limit
 from halfproof.record.rows import AccuracyResult, Score
-from halfproof.record.verdicts import Cause
+from halfproof.record.verdicts import Cause, Verdict
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
+from halfproof.tasks.outputs import Outputs
 
-NOTHING = Choice(frozenset())
+NOTHING = Choice()
 
 
 class Experiments:
@@ -36,7 +40,8 @@ class Experiments:
         self.case, self._session, self._max_drop, self._progress = case, session, max_drop, progress
         self._variant = variant = session.variant
         self._given = variant.candidate.plan or Plan(variant.precision, variant.candidate.mode)
-        self.needs_other_remedy = False  # as of the latest check
+        self.has_nan_in_fp32 = False  # as of the latest check
+        self._nested_in: str | None = None  # where the latest check tripped over a nested tensor
         self.task = case.task
         batches = case.batches()
         self.first_batch = next(batches)
@@ -47,48 +52,93 @@ class Experiments:
             raise UsageError("A TorchScript model cannot be diagnosed. Pass the eager model.")
         self._unplanned = session.runner(variant.with_plan(None).candidate)
         self._position = {name: at for at, name in enumerate(modules)}
+        every_name = dict(self._fp32.model.named_modules(remove_duplicate=False))
+        self._pattern_for = cache(partial(pattern_for, modules=every_name))
 
     def plan(self, choice: Choice) -> Plan:
-        def in_model_order(names: frozenset[str]) -> list[str]:
-            return sorted(names, key=self._position.__getitem__)
+        keep_fp32, fp32_output = list(self._given.keep_fp32), list(self._given.fp32_output)
+        for entry, names in self._entries(choice).items():
+            keep_fp32.append(entry)
+            passing = [name for name in names if name in choice.fp32_output]
+            fp32_output += [entry] if len(passing) == len(names) else passing
+        return replace(self._given, keep_fp32=keep_fp32, fp32_output=fp32_output)
 
-        return replace(
-            self._given,
-            keep_fp32=[*self._given.keep_fp32, *in_model_order(choice.keep_fp32)],
-            fp32_output=[*self._given.fp32_output, *in_model_order(choice.fp32_output)],
+    def _entries(self, choice: Choice) -> dict[str, Group]:
+        """A pattern for each group that has one, or else its members, in the model's order."""
+        entries: dict[str, Group] = {}
+        for group in choice.groups:
+            pattern = self._pattern_for(group) if len(group) > 1 else None
+            entries |= {pattern: group} if pattern else {name: (name,) for name in group}
+        return dict(
+            sorted(entries.items(), key=lambda e: min(map(self._position.__getitem__, e[1])))
         )
+
+    def stop_nesting(self) -> Culprit | None:
+        """If a nested tensor stopped the latest check, keeps a part of its layer with no matmul."""
+        for name, module in self._fp32.model.named_modules() if self._nested_in is not None else ():
+            path = f"{name}." if name else ""
+            is_above = f"{self._nested_in}.".startswith(path)
+            if is_above and isinstance(module, nn.TransformerEncoderLayer):
+                self._given = replace(
+                    self._given, keep_fp32=[*self._given.keep_fp32, f"{path}norm1"]
+                )
+                return leaves_nesting(f"{path}norm1")
+        return None
 
     def check(self, choice: Choice) -> tuple[AccuracyResult, list[Sample]]:
         """A whole accuracy check. Unless it passes, also a few of the examples that broke."""
         broken, task = BrokenBatches(), self.task
-        result = self.judge(choice, broken)
-        if self.task is not task and result.cause == Cause.ACCURACY:
-            self.judge(choice, broken := BrokenBatches())  # only now is it known which broke
-        if classes := _only_broken_classes(result):
-            # Their few examples would be lost among the ordinary flips of all the other classes.
-            self.judge(choice, broken := BrokenBatches(classes))
+        if result := self.judge(choice, broken):
+            return result, []
+        # A class's few examples would be lost among the ordinary flips of all the others.
+        classes = _only_broken_classes(result)
+        held = broken.among(classes) if classes else broken
+        # A task that was fitted to this pass knows only now which examples matter.
+        was_unfitted = self.task is not task and result.cause == Cause.ACCURACY
+        # But any one example fails Outputs, so whichever still breaks will do.
+        if held and (not was_unfitted or isinstance(task, Outputs)):
+            samples = self._samples(choice, held)
+            if samples or not (was_unfitted or classes):
+                return result, samples
+        self.judge(choice, broken := BrokenBatches(classes))
+        return result, self._samples(choice, broken)
+
+    def _samples(self, choice: Choice, broken: BrokenBatches) -> list[Sample]:
         with self._running(choice, self._unplanned) as candidate:
-            return result, [] if result else broken.samples(self.task, self._fp32, candidate)
+            return broken.samples(self.task, self._fp32, candidate)
 
     def judge(self, choice: Choice, observe: BrokenBatches | None = None) -> AccuracyResult:
-        """On new copies, so that nothing which an experiment left in a cache takes part."""
         batches, self._unread = self._unread or self.case.batches(), None
-        plan = self.plan(choice)
-        variant = self._variant.with_plan(plan if plan.keep_fp32 else None)
-        sides = (
-            self._fp32,
-            self._session.runner(variant.candidate),
-            self._session.auditor(variant.candidate),
-        )
+        variant = self._variant_for(choice)
         with scoring_progress(self.case, batches, self._progress) as stream:
-            evidence = gather_evidence(self.task, stream, *sides, observe)
-        self.needs_other_remedy = bool(
-            evidence.nonfinite_in_fp32 or (evidence.error and evidence.error.advice)
-        )
-        if self.task is self.case.task and not evidence.error:
+            evidence = self._evidence(variant, stream, observe)
+        error, self.has_nan_in_fp32 = evidence.error, bool(evidence.nonfinite_in_fp32)
+        self._nested_in = error.module if error and error.advice == NESTED_TENSOR_ADVICE else None
+        if self.task is self.case.task and not error:
             self.task = self.task.fitted_to(evidence.accumulator)
         fallbacks = tuple(self._session.fallbacks)
         return accuracy_result(self.case, variant, evidence, self._max_drop, fallbacks)
+
+    def fails_at_once(self, choice: Choice) -> bool:
+        """Whether the first batch alone shows that it fails."""
+        evidence = self._evidence(self._variant_for(choice), [self.first_batch])
+        if evidence.error or evidence.nonfinite:
+            return True
+        with suppress(UsageError):  # one batch may hold nothing to score
+            outcome = evidence.accumulator.judge(self._max_drop).outcome
+            return outcome.verdict == Verdict.FAIL
+        return False
+
+    def _variant_for(self, choice: Choice) -> Variant:
+        plan = self.plan(choice)
+        return self._variant.with_plan(plan) if plan.keep_fp32 else self._variant
+
+    def _evidence(
+        self, variant: Variant, batches: Iterable[Batch], observe: BrokenBatches | None = None
+    ) -> Evidence:
+        """On new copies, so that nothing which an experiment left in a cache takes part."""
+        sides = self._session.runner(variant.candidate), self._session.auditor(variant.candidate)
+        return gather_evidence(self.task, batches, self._fp32, *sides, observe)
 
     def fixes(self, choice: Choice, probes: Sequence[Probe]) -> bool:
         with self._running(choice, self._unplanned) as candidate:
@@ -104,16 +154,20 @@ class Experiments:
         self, choice: Choice, tree: ModuleTree, batches: Sequence[Batch]
     ) -> Iterator[Culprit]:
         fed_by = {fed: by for by in choice.fp32_output for fed in tree.feeds(by, choice.keep_fp32)}
-        for name in sorted(choice.keep_fp32, key=self._position.__getitem__):
+        for entry, names in self._entries(choice).items():
+            name = names[0]  # the most suspect stands for its group
             if name in fed_by:
-                yield Culprit(name, "chain", f"it follows {fed_by[name]}, whose output stays FP32.")
+                yield Culprit(
+                    entry, "chain", f"it follows {fed_by[name]}, whose output stays FP32."
+                )
                 continue
-            others = choice.without(name)
+            others = choice.without([name])
             original = self._fp32.model.get_submodule(name)
             role = {"fp32_output": name in choice.fp32_output, "is_tail": tree.is_tail(name)}
             with self._running(others, self._stock) as low:
                 culprit = explain(name, original, low, self._variant.precision, batches, **role)
-            yield culprit
+            where = f"in {name}, " * (name != entry)
+            yield replace(culprit, module=entry, evidence=where + culprit.evidence)
 
     @cached_property
     def _stock(self) -> Runner:

@@ -93,6 +93,14 @@ def explain(
     return Culprit(name, "rounding", f"its result depends on getting more than {form}'s digits.")
 
 
+def leaves_nesting(name: str) -> Culprit:
+    evidence = (
+        "nn.TransformerEncoder turns a padding mask into a nested tensor, which fails under CPU "
+        "autocast. Keeping the encoder, or any part of it, stops that."
+    )
+    return Culprit(name, "error", evidence)
+
+
 def _traced(
     name: str, low: Runner, dtype: torch.dtype, batches: Sequence[Batch], and_after: bool
 ) -> tuple[Trace, list[Tensor], CandidateError | None]:

@@ -60,6 +60,7 @@ class _Broken:
     severity: tuple[int, float]  # non-finite examples, then damage
     batch: Batch = field(compare=False)
     rows: Sequence[int] = field(compare=False)  # the worst first
+    examples: Sequence[Compared | None] | None = field(compare=False)
 
 
 class BrokenBatches:
@@ -76,14 +77,23 @@ class BrokenBatches:
     def __call__(self, batch: Batch, examples: Sequence[Compared | None] | None) -> None:
         self._examples += batch.size
         if examples is None:
-            self._worst = [_Broken((batch.size, batch.size), batch, range(batch.size))]
+            self._worst = [_Broken((batch.size, batch.size), batch, range(batch.size), None)]
             return
         examples = [each if each and self._concerns(each) else None for each in examples]
         harms = {row: each.harm for row, each in enumerate(examples) if each and damage(each)}
         if harms:
             severity = sum(each.nonfinite for each in examples if each), sum(map(damage, examples))
-            broken = _Broken(severity, batch, sorted(harms, key=lambda row: -harms[row]))
+            broken = _Broken(severity, batch, sorted(harms, key=lambda row: -harms[row]), examples)
             self._worst = heapq.nlargest(_MOST_BATCHES, [*self._worst, broken])
+
+    def among(self, classes: Collection[str]) -> "BrokenBatches | None":
+        """What it holds of those classes, if that is enough to search with."""
+        narrowed = BrokenBatches(classes)
+        for broken in self._worst:
+            narrowed(broken.batch, broken.examples)
+        narrowed._examples = self._examples
+        is_enough = sum(len(broken.rows) for broken in narrowed._worst) >= _FEWEST_EXAMPLES
+        return narrowed if is_enough else None
 
     def _concerns(self, example: Compared) -> bool:
         pair = example.pair

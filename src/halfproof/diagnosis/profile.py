@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.hardware.switches import every_module_called
+from halfproof.record.rows import FP16_MAX
 from halfproof.tasks.batch import Batch
 from halfproof.tensors import map_tensors, tensors_in
 
-FP16_MAX = 65504.0
 _MASK_CONSTANT = 1e30  # at and past this, a value stands for infinity
 
 
@@ -43,6 +43,11 @@ class Profile:
     modules: dict[str, ModuleProfile] = field(default_factory=dict)  # those that ran
     calls: list[tuple[str, bool]] = field(default_factory=list)  # (module, whether it is starting)
 
+    def broken(self) -> list[str]:
+        """Those whose error is infinite, in the order that they return."""
+        returned = dict.fromkeys(name for name, is_starting in self.calls if not is_starting)
+        return [name for name in returned if math.isinf(self.modules[name].error)]
+
 
 def profile_modules(fp32: Runner, low: Runner, batches: Sequence[Batch]) -> Profile:
     """Runs FP32, and beside each of its modules that module's low-precision twin.
@@ -51,8 +56,8 @@ def profile_modules(fp32: Runner, low: Runner, batches: Sequence[Batch]) -> Prof
     """
     profile, twins = Profile(), dict(low.model.named_modules())
     dtype, mode = low.candidate.precision.dtype, low.candidate.mode
-    # from_pretrained leaves some layers in FP32, and with them what they take and what follows.
-    usual = _input_dtypes(low, batches[0]) if mode == "pretrained" else {}
+    # Autocast and from_pretrained leave some layers in FP32, with what they take and what follows.
+    usual = {} if mode == "cast" else _input_dtypes(low, batches[0])
     pending: list[Any] = []
 
     def starting(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:

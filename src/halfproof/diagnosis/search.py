@@ -1,15 +1,22 @@
 """The search for a minimal set of modules, from the root down. It knows nothing of tensors."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain, product
+from typing import TypeVar
 
-from halfproof.diagnosis.tree import ROOT, ModuleTree
+from halfproof.diagnosis.tree import ROOT, Group, ModuleTree
 
 # Below this many children, a parent is a clearer answer than a chain of its parts.
 _LONG_PARENT = 5
+# A fault in this many blocks is the design's, and other data may bring it out in the rest.
+_SEVERAL = 3
+_SPARE_SHARE = 0.05  # of the weights: the most that keeping the rest as well may cost
+
+Suspect = TypeVar("Suspect")
 
 
 class OutOfBudget(Exception):
@@ -24,13 +31,21 @@ class Fp32Outputs(IntEnum):
     CHAINS = 2  # those too that feed another kept module
 
 
+Policy = tuple[Fp32Outputs, frozenset[str]]  # and the modules whose outputs cannot be cast back
+
+
 @dataclass(frozen=True)
 class Choice:
-    keep_fp32: frozenset[str]
+    groups: frozenset[Group] = frozenset()
     fp32_output: frozenset[str] = frozenset()
 
-    def without(self, name: str) -> "Choice":
-        return Choice(self.keep_fp32 - {name}, self.fp32_output - {name})
+    @property
+    def keep_fp32(self) -> frozenset[str]:
+        return frozenset(chain.from_iterable(self.groups))
+
+    def without(self, names: Collection[str]) -> "Choice":
+        groups = (tuple(name for name in group if name not in names) for group in self.groups)
+        return Choice(frozenset(filter(None, groups)), self.fp32_output.difference(names))
 
 
 class Search:
@@ -38,37 +53,65 @@ class Search:
 
     def __init__(self, tree: ModuleTree, fixes: Callable[[Choice], bool]) -> None:
         self._tree, self._experiment = tree, fixes
-        self._tried: dict[Choice, bool] = {}
+        self._tried: dict[tuple[frozenset[str], frozenset[str]], bool] = {}
         self._outputs = Fp32Outputs.NONE
-        self.best = Choice(frozenset([ROOT]), frozenset([ROOT]))  # always known to fix
+        self._too_large: frozenset[str] = frozenset()
+        self.best = Choice(frozenset([(ROOT,)]), frozenset([ROOT]))  # always known to fix
         self.finished = False
 
     def run(self) -> None:
         with suppress(OutOfBudget):
-            unsplit = [ROOT]
+            unsplit: list[Group] = [(ROOT,)]
             while unsplit:
-                unsplit += self._split(unsplit.pop())
+                group = unsplit.pop()
+                unsplit += self._split(group) or self._thin(group)
             self._prune()
             self.finished = True
 
-    def _split(self, parent: str) -> Sequence[str]:
+    def _split(self, parent: Group) -> Sequence[Group]:
         """Replaces the parent by the fewest children that do as well. Empty if none do."""
-        children, others = self._tree.children[parent], self.best.keep_fp32 - {parent}
+        children, others = self._tree.children_of(parent), self.best.groups - {parent}
         if not children:
             return ()
-        for outputs in self._policies_for(parent):
+        larger = [self._too_large]
+        # Repeated blocks add to one stream, which stays FP32 once any of them has made it so.
+        if parent[0] in self._too_large or any(len(child) > 1 for child in children):
+            larger.append(self._too_large.union(*filter(self._tree.overflows, children)))
+        for policy in product(self._policies_for(parent), larger):
 
-            def fixes(names: Sequence[str], outputs: Fp32Outputs = outputs) -> bool:
-                return self._fixes(self._choice(others.union(names), outputs))
+            def fixes(groups: Sequence[Group], policy: Policy = policy) -> bool:
+                return self._fixes(self._choice(others.union(groups), *policy))
 
-            if needed := fewest(children, fixes):
-                self.best, self._outputs = self._choice(others.union(needed), outputs), outputs
+            chief = [children[0][:1]]
+            if needed := chief if len(parent) == 1 and fixes(chief) else fewest(children, fixes):
+                self.best = self._choice(others.union(needed), *policy)
+                self._outputs, self._too_large = policy
                 return needed
         return ()
 
-    def _policies_for(self, parent: str) -> list[Fp32Outputs]:
-        share = 1 if parent == ROOT else self._tree.share_of_weights(parent)
-        is_long = share == 1 or len(self._tree.children[parent]) >= _LONG_PARENT
+    def _thin(self, group: Group) -> Sequence[Group]:
+        """Replaces a group by the members that are needed. Empty if it stays whole."""
+        others = self.best.groups - {group}
+
+        def keeping(names: Iterable[str]) -> Choice:
+            return self._choice(others.union(zip(names)), self._outputs, self._too_large)
+
+        if len(group) == 1 or (
+            len(group) >= _SEVERAL
+            and not any(self._fixes(self.best.without([name])) for name in group[-_SEVERAL:])
+        ):
+            return ()
+        needed = fewest(group, lambda names: self._fixes(keeping(names)))
+        spare = self._tree.share_of_weights(set(group).difference(needed))
+        is_most = len(needed) >= _SEVERAL and 2 * len(needed) > len(group)
+        if not needed or (is_most and spare <= _SPARE_SHARE):
+            return ()
+        self.best = keeping(needed)
+        return list(zip(needed))
+
+    def _policies_for(self, parent: Group) -> list[Fp32Outputs]:
+        share = 1 if parent == (ROOT,) else self._tree.share_of_weights(parent)
+        is_long = share == 1 or len(self._tree.children[parent[0]]) >= _LONG_PARENT
         last = (
             Fp32Outputs.NONE
             if share <= 0.5
@@ -78,32 +121,38 @@ class Search:
         )
         return [each for each in Fp32Outputs if self._outputs <= each <= max(last, self._outputs)]
 
-    def _choice(self, names: frozenset[str], outputs: Fp32Outputs) -> Choice:
+    def _choice(
+        self, groups: frozenset[Group], outputs: Fp32Outputs, too_large: frozenset[str]
+    ) -> Choice:
+        names = Choice(groups).keep_fp32
+
         def passes_fp32_on(name: str) -> bool:
-            if outputs >= Fp32Outputs.TAILS and self._tree.is_tail(name):
+            if name in too_large or (outputs >= Fp32Outputs.TAILS and self._tree.is_tail(name)):
                 return True
             return outputs == Fp32Outputs.CHAINS and bool(self._tree.feeds(name, names))
 
-        return Choice(names, frozenset(filter(passes_fp32_on, names)))
+        return Choice(groups, frozenset(filter(passes_fp32_on, names)))
 
     def _prune(self) -> None:
         """Splitting one module can make another needless."""
-        for name in sorted(self.best.keep_fp32):
-            without = self.best.without(name)
-            if without.keep_fp32 and self._fixes(without):
+        for group in sorted(self.best.groups):
+            without = self.best.without(group)
+            if without.groups and self._fixes(without):
                 self.best = without
-        for name in sorted(self.best.fp32_output - {ROOT}):
-            cast_back = Choice(self.best.keep_fp32, self.best.fp32_output - {name})
-            if self._fixes(cast_back):
+        for group in sorted(self.best.groups - {(ROOT,)}):
+            cast_back = Choice(self.best.groups, self.best.fp32_output.difference(group))
+            if cast_back != self.best and self._fixes(cast_back):
                 self.best = cast_back
 
     def _fixes(self, choice: Choice) -> bool:
-        if choice not in self._tried:
-            self._tried[choice] = self._experiment(choice)
-        return self._tried[choice]
+        if (key := (choice.keep_fp32, choice.fp32_output)) not in self._tried:
+            self._tried[key] = self._experiment(choice)
+        return self._tried[key]
 
 
-def fewest(suspects: Sequence[str], fixes: Callable[[Sequence[str]], bool]) -> list[str]:
+def fewest(
+    suspects: Sequence[Suspect], fixes: Callable[[Sequence[Suspect]], bool]
+) -> list[Suspect]:
     """A minimal subset that fixes, or nothing if all of them together do not.
 
     The shortest prefix that fixes must need its last member. Finding it takes one experiment when
@@ -113,7 +162,7 @@ def fewest(suspects: Sequence[str], fixes: Callable[[Sequence[str]], bool]) -> l
         return list(suspects[:1])
     if not fixes(suspects):
         return []
-    needed: list[str] = []
+    needed: list[Suspect] = []
     while suspects:
         lengths = range(1, len(suspects))
         last = bisect_left(lengths, True, key=lambda n: fixes([*needed, *suspects[:n]]))

@@ -1,8 +1,9 @@
 """The modules that ran, as a tree with the most suspect children first."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import nn
@@ -11,6 +12,8 @@ from halfproof.diagnosis.profile import Profile
 from halfproof.lowering.modes import own_floats
 
 ROOT = ""
+# One module, or the same one in each of several repeated blocks, the most suspect first.
+Group = tuple[str, ...]
 
 
 class ModuleTree:
@@ -25,16 +28,30 @@ class ModuleTree:
             default=-1,
         )
 
+        most = torch.finfo(dtype).max
+        self._overflowing = {name for name, entry in profile.modules.items() if entry.peak > most}
         self.children: dict[str, list[str]] = defaultdict(list)
-        suspicion: dict[str, float] = defaultdict(float)
+        self._suspicion: dict[str, float] = defaultdict(float)
         for name, entry in profile.modules.items():
             lineage = [each for each in _lineage(name) if each in profile.modules] + [ROOT]
             self.children[lineage[1]].append(name)
-            own = math.inf if entry.peak > torch.finfo(dtype).max else entry.error
+            own = math.inf if name in self._overflowing else entry.error
             for each in lineage:
-                suspicion[each] = max(suspicion[each], own)
-        for children in self.children.values():
-            children.sort(key=lambda name: -suspicion[name])
+                self._suspicion[each] = max(self._suspicion[each], own)
+
+    def children_of(self, parents: Group) -> list[Group]:
+        """Blocks of one class whose names differ only in their numbers are one group."""
+        family = [(parent, child) for parent in parents for child in self.children[parent]]
+        groups = defaultdict[tuple[type, str], list[str]](list)
+        for parent, child in sorted(family, key=lambda pair: -self._suspicion[pair[1]]):
+            place = child.removeprefix(parent)
+            role = re.sub(r"\d+", "", place) if self.children[child] else place
+            groups[type(self._modules[child]), role].append(child)
+        return list(map(tuple, groups.values()))
+
+    def overflows(self, group: Group) -> bool:
+        """Whether an output of theirs is past the format's range."""
+        return not self._overflowing.isdisjoint(group)
 
     def is_tail(self, name: str) -> bool:
         """Whether no module with weights runs after it, so that its output can stay FP32."""
@@ -50,14 +67,15 @@ class ModuleTree:
                 break
         return [module for module in following if module in others]
 
-    def share_of_weights(self, name: str) -> float:
-        """A stand-in for its share of the work. Embeddings are large but do none."""
+    def share_of_weights(self, names: Iterable[str]) -> float:
+        """A stand-in for their share of the work. Embeddings are large but do none."""
 
         def weights(module: nn.Module) -> int:
             layers = (each for each in module.modules() if not isinstance(each, nn.Embedding))
             return sum(p.numel() for layer in layers for p in layer.parameters(recurse=False))
 
-        return weights(self._modules[name]) / max(weights(self._modules[ROOT]), 1)
+        theirs = sum(weights(self._modules[name]) for name in names)
+        return theirs / max(weights(self._modules[ROOT]), 1)
 
     def _has_state(self, name: str) -> bool:
         return any(own_floats(module) for module in self._modules[name].modules())

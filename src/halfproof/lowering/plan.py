@@ -72,13 +72,13 @@ class Plan:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            if _is_python(path):
-                raise UsageError("that is code to ship. Save the plan as .json to load it again.")
             if Path(path).stat().st_size > _LARGEST_FILE:
                 raise UsageError(f"a plan is at most {_LARGEST_FILE >> 20} MB.")
             return cls._from_dict(json.loads(Path(path).read_bytes()))
         except (OSError, ValueError, RecursionError) as error:
-            raise UsageError(f"Cannot read the plan {path}: {error}") from error
+            is_code = isinstance(error, json.JSONDecodeError) and _is_python(path)
+            problem = "that is code to ship. Save it as .json to load it." if is_code else error
+            raise UsageError(f"Cannot read the plan {path}: {problem}") from error
 
     @classmethod
     def _from_dict(cls, stored: Any) -> Self:

@@ -209,7 +209,7 @@ def test_damaged_weights_are_not_searched():
     assert (diagnosis.plan, diagnosis.experiments) == (None, 0)
 
 
-def test_one_culprit_among_200_costs_under_ten_passes():
+def test_one_culprit_among_200_costs_under_six_passes():
     rows = []
     layers = [nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(199)]
     for layer in layers:
@@ -219,7 +219,62 @@ def test_one_culprit_among_200_costs_under_ten_passes():
         layer.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     case = case_of(nn.Sequential(*layers), [torch.randn(50, WIDTH) for _ in range(10)])
     assert hp.diagnose(case, "fp16", mode="cast").plan.keep_fp32 == ["137"]
-    assert sum(rows) / (200 * 500) < 10
+    assert sum(rows) / (200 * 500) < 6
+
+
+@pytest.mark.parametrize("task", [hp.Classification(), hp.Outputs()])
+@pytest.mark.parametrize("name", ["variance_overflow", "rare_class", "two_culprits"])
+def test_a_specimen_costs_under_six_passes(name, task):
+    specimen, rows = SPECIMENS[name], []
+    model, data = specimen.build(), specimen.batches()
+    model.embed.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
+    case = hp.Case(name, model, data, task)
+    assert hp.diagnose(case, specimen.precision, mode=specimen.mode).confirmation
+    assert sum(rows) / 3000 < 6
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors", "ignore:.*leaves only")
+@pytest.mark.parametrize(("last", "kept"), [(nn.Identity, []), (Recentre, ["last"])])
+def test_pytorchs_encoder_with_a_padding_mask_gets_a_plan_under_autocast(last, kept):
+    class Encodes(nn.ModuleDict):
+        def forward(self, x, padding):
+            encoded = self["encoder"](self["embed"](x), src_key_padding_mask=padding)
+            return self["last"](encoded[:, 0])
+
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, 32, batch_first=True), 2)
+    model = Encodes({"embed": nn.Linear(4, WIDTH), "encoder": encoder, "last": last()})
+    case = case_of(
+        model, [(torch.randn(3, 6, 4), torch.arange(6) >= torch.tensor([[3], [6], [1]]))]
+    )
+    diagnosis = hp.diagnose(case, "bf16")
+    assert (diagnosis.result.cause, diagnosis.confirmation.verdict) == ("error", "pass")
+    assert diagnosis.plan.keep_fp32 == list(kinds(diagnosis)) == ["encoder.layers.0.norm1", *kept]
+    assert "nested tensor" in diagnosis.culprits[0].evidence
+    assert hp.check_accuracy(case, "bf16", plan=hp.Plan("bf16", keep_fp32=["encoder", *kept]))
+
+
+class Clamps(nn.Module):
+    def forward(self, x):
+        return x.clamp(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("task", "plan", "summary"),
+    [
+        (hp.Outputs(), None, "It passes, though FP16 breaks gain."),
+        (hp.Classification(), None, "FP16 breaks gain, though these examples are too few"),
+        (hp.Outputs(), ["head.up"], "No further module needs FP32. Without the plan, FP16 breaks"),
+    ],
+)
+def test_a_summary_names_the_infinite_errors_in_its_table(task, plan, summary):
+    gain = nn.Linear(WIDTH, WIDTH, bias=False)
+    gain.weight.data = 4e4 * torch.eye(WIDTH)
+    model = named(gain=gain, clamps=Clamps(), head=Block())
+    case = hp.Case("clamped", model, [(torch.randn(8, WIDTH), None)], task)
+    diagnosis = hp.diagnose(case, "fp16", mode="cast", plan=plan and hp.Plan("fp16", "cast", plan))
+    assert "inf" in diagnosis.table()
+    assert diagnosis.summary.startswith(summary)
 
 
 def test_a_passing_model_gets_each_modules_error_and_headroom():

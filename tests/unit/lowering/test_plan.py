@@ -119,8 +119,6 @@ def test_pytorchs_encoder_with_a_padding_mask_keeps_its_outputs(norm, how):
     data = [({"src": torch.randn(3, 6, 16), "src_key_padding_mask": padding}, None)]
     case = hp.Case("encoder", encoder, data, hp.Outputs())
     assert hp.check_accuracy(case, "bf16", **how).verdict == "pass"
-    stock = hp.diagnose(case, "bf16")
-    assert stock.result or "enable_nested_tensor=False" in stock.summary
 
 
 def test_optimize_and_check_speed_take_a_plan(monkeypatch):
@@ -132,9 +130,33 @@ def test_optimize_and_check_speed_take_a_plan(monkeypatch):
     assert kept.cause == "not-low-precision"
 
 
-def test_a_missing_module_is_a_clear_error():
-    with pytest.raises(hp.UsageError, match=r"keeps '0\.upp', .* Did you mean '0\.up'"):
-        hp.Plan("bf16", keep_fp32=["0.upp"]).apply(nn.Sequential(Block()))
+@pytest.mark.parametrize("block", ["0", "*"])
+def test_a_missing_module_is_a_clear_error(block):
+    with pytest.raises(hp.UsageError, match=rf"keeps '\D?0?\.upp', .* mean '[{block}]\.up'"):
+        hp.Plan("bf16", keep_fp32=[f"{block}.upp"]).apply(nn.Sequential(Block()))
+
+
+@pytest.mark.filterwarnings("ignore:halfproof. stock")
+@pytest.mark.parametrize(
+    ("keep_fp32", "fp32_output", "sizes"),
+    [
+        (["*.up"], ["*.up"], [4, 4, 4]),
+        (["*.up"], ["1.up"], [2, 4, 2]),
+        (["1.up", "*.up"], ["*.up"], [4, 2, 4]),
+    ],
+)
+def test_a_pattern_names_each_block_and_an_exact_name_wins(keep_fp32, fp32_output, sizes):
+    model, x = nn.Sequential(Block(), Block(), Block()), torch.randn(3, WIDTH)
+    plan = hp.Plan("bf16", "cast", keep_fp32, fp32_output)
+    assert {(b.up.weight.itemsize, b.down.weight.itemsize) for b in plan.apply(model)} == {(4, 2)}
+    for low in plan.apply(model), hp.optimize(model, "bf16", plan):
+        assert [block.up(x).itemsize for block in low] == sizes
+
+
+def test_saved_code_is_not_taken_for_a_broken_plan(tmp_path):
+    hp.Plan("bf16").save(tmp_path / "ship.py")
+    with pytest.raises(hp.UsageError, match=r"ship\.py: that is code to ship"):
+        hp.Plan.load(tmp_path / "ship.py")
 
 
 @pytest.mark.parametrize(
