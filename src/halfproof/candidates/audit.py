@@ -15,6 +15,7 @@ class Audit:
     unknown: set[str] = field(default_factory=set)  # operators that have no formula
     uncounted: Counter[str] = field(default_factory=Counter)  # the most that each place could hold
     went_outside: bool = False  # whether floats left PyTorch, or came from outside it
+    used_threads: bool = False  # whether operators ran on another thread than the caller's
     equals_fp32: bool = False  # to the last few bits; only tried if nothing else proves it
     unseen_seconds: dict[str, float] = field(default_factory=dict)  # what a runtime only timed
 

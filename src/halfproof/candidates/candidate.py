@@ -101,6 +101,10 @@ class Candidate:
             return f"{function}(model)"
         return f"build(model)  # of the candidate {literal(self.name)}"
 
+    def file_bytes(self) -> int | None:
+        """For a model that ships as files."""
+        return None
+
     def why_unavailable(self) -> str | None:
         """With what to install."""
         return None
@@ -121,13 +125,13 @@ class Candidate:
         if not isinstance(built, nn.Module):
             return Prepared(built)
         for_inference(built)
-        dtypes = (each.dtype for each in _weights(built) if each.is_floating_point())
+        dtypes = (each.dtype for each in weights_of(built) if each.is_floating_point())
         floats = (dtype for dtype in dtypes if dtype.itemsize > 1)  # FP8 only stores weights
         cast = partial(partial, _with_inputs_cast, next(floats, torch.float32))
         return Prepared(cast(built), built, enter=lambda function: cast(partial(function, built)))
 
 
-def _weights(module: nn.Module) -> Iterator[torch.Tensor]:
+def weights_of(module: nn.Module) -> Iterator[torch.Tensor]:
     yield from module.parameters()
     if isinstance(module, torch.jit.ScriptModule):  # freezing turns them into constants
         graph: Any = module.graph

@@ -4,6 +4,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -77,6 +78,22 @@ class Exported(Candidate, ABC):
     def loading(self, file: str) -> str:
         """The runtime's own call. `file` is in quotes."""
         return f"{self.runtime}.load({file})"
+
+    def file_bytes(self) -> int | None:
+        if self.file.suffix.lower() == ".onnx" and not find_spec("onnx"):
+            return None  # OpenVINO runs it without that package
+        return sum(file.stat().st_size for file in {self.file, *self.weight_files()})
+
+    def weight_files(self) -> list[Path]:
+        """Those that the file keeps its weights in."""
+        if self.file.suffix.lower() != ".onnx":
+            return list(filter(Path.is_file, [self.file.with_suffix(".bin")]))
+        from onnx import external_data_helper, load
+
+        model = load(self.file, format="protobuf", load_external_data=False)
+        tensors = external_data_helper._get_all_tensors(model)
+        entries = (entry for tensor in tensors for entry in tensor.external_data)
+        return [self.file.parent / entry.value for entry in entries if entry.key == "location"]
 
     def prepare(self, model: nn.Module, device: torch.device) -> Prepared:
         if not self.file.is_file():

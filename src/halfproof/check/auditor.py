@@ -136,7 +136,7 @@ class _Counting(TorchDispatchMode):
         self.audit, self.unseen = Audit(), UnseenTime()
         self._trail, self._precision, self._device = trail, precision, device_of(device)
         self._weights, self._broadcasts = weights, Broadcasts(weights)
-        self._lock = threading.RLock()
+        self._lock, self._caller = threading.RLock(), threading.get_ident()
 
     def __torch_dispatch__(
         self,
@@ -159,6 +159,7 @@ class _Counting(TorchDispatchMode):
             self._trail.before(func, args, kwargs)
             result = self._open(name, func, args, kwargs) if is_unknown else func(*args, **kwargs)
             with self._lock:
+                self.audit.used_threads |= threading.get_ident() != self._caller
                 unseen = self._trail.after(func, args, kwargs, result)
                 if name != "aten::lift_fresh":
                     self.appeared(unseen)

@@ -11,7 +11,7 @@ from halfproof.check.settings import Settings
 from halfproof.check.shards import WHOLE, Shard
 from halfproof.check.speed import DEFAULT_BUDGET, run_speed
 from halfproof.lowering.plan import Plan
-from halfproof.record.limits import Limit
+from halfproof.record.limits import Limit, MemoryLimit, memory_limit
 from halfproof.record.parts import DiagnosisRecord
 from halfproof.record.rows import AccuracyResult, SpeedResult
 from halfproof.record.verdicts import DIAGNOSABLE
@@ -36,6 +36,7 @@ class Speed:
     min_speedup: float = 1.0
     budget: float = DEFAULT_BUDGET
     timed: bool = True  # if not, the model still runs once and is audited
+    max_memory: MemoryLimit | str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class Policy:
     progress: bool = False
     shard: Shard = WHOLE
     training_limits: Mapping[str, float] = field(default_factory=dict)
+    max_memory: MemoryLimit | None = None
 
     def settle(self, result: AnyResult) -> AnyResult:
         """Adds the waiver, if the settings accept this failure."""
@@ -83,8 +85,11 @@ def gate(
     if isinstance(check, Speed):
         least = policy.min_speedup or policy.settings.limit("min-speedup", trial)
         least = least or check.min_speedup
-        speed = run_speed(case, variant, least, check.budget if check.timed else None)
-        return Gated(settled(speed, min_speedup=least, budget=check.budget))
+        room = None if check.max_memory is None else memory_limit(check.max_memory)
+        room = policy.max_memory or policy.settings.limit("max-memory", trial) or room
+        speed = run_speed(case, variant, least, check.budget if check.timed else None, room)
+        given = {"max_memory": room} if room else {}
+        return Gated(settled(speed, min_speedup=least, budget=check.budget, **given))
 
     most = policy.max_drop or policy.settings.limit("max-drop", trial) or check.max_drop
     if policy.diagnose is None or not policy.always_diagnose:
@@ -133,11 +138,13 @@ def check_speed(
     threads: int | None = None,
     plan: Plan | None = None,
     budget: float = DEFAULT_BUDGET,
+    max_memory: MemoryLimit | str | None = None,
 ) -> SpeedResult:
     """Races `precision` against the same backend's FP32, for at most about `budget` seconds.
 
     At "fp32" a tuned backend races stock FP32, and stock FP32 only reports its throughput.
     A candidate races stock FP32, and its own baseline too if it has one.
+    `max_memory` limits a pass's peak: bytes, "500MB", or a share of stock FP32's, as in "60%".
     """
     variant = Variant.of(precision, mode, backend, device, threads, plan)
-    return gate(Speed(min_speedup, budget), case, variant).result
+    return gate(Speed(min_speedup, budget, max_memory=max_memory), case, variant).result

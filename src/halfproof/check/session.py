@@ -48,6 +48,7 @@ class Session:
         self._caches = Caches()
         self._fp32_auditor: Auditor | None = None
         self._reference: Runner | None = None
+        self.fp32_audit = Audit()  # of the first batch, once there is a reference
         self._calls = case.call, case.task.watched_call(case.call)
 
     def prepared(self, candidate: Candidate) -> Prepared:
@@ -81,7 +82,7 @@ class Session:
         lazy = {
             name: each for name, each in auditor.runner.model.named_parameters() if is_lazy(each)
         }
-        audit, _ = auditor.watch(first)
+        self.fp32_audit = audit = auditor.watch(first)[0]
         if drawn := [name for name, parameter in lazy.items() if not is_lazy(parameter)]:
             raise UsageError(
                 f"{drawn[0]} is lazy and has no values yet, so each side would draw its own. Load "

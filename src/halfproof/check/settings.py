@@ -14,6 +14,7 @@ from halfproof.hardware.precision import PRECISIONS
 from halfproof.record.limits import (
     TRAINING_LIMITS,
     Limit,
+    memory_limit,
     parse_limit,
     require_fraction,
     require_positive,
@@ -47,6 +48,8 @@ class Rule:
             takes_it = row.kind == TRAINING
         elif name == "max-drop":  # operators and `Outputs` have tolerances of their own
             takes_it = isinstance(row, AccuracyResult) and not row.is_distance(ERROR)
+        elif name == "max-memory":
+            takes_it = row.kind == "speed"
         elif row.kind == "op":  # at FP32 it is the baseline
             takes_it = row.is_timed and "case" in self.scope and row.precision != "fp32"
         else:
@@ -95,7 +98,7 @@ class Settings:
                 yield f"In pyproject.toml, {rule} matches no test in this run."
                 continue
             for name in rule.values:
-                wanted = name == "min-speedup", name in TRAINING_LIMITS
+                wanted = name in ("min-speedup", "max-memory"), name in TRAINING_LIMITS
                 checks = [row for row in rows if (row.is_timed, row.kind == TRAINING) == wanted]
                 if had_its_chance(rule, checks) and not any(rule.limits(name, r) for r in checks):
                     yield f"In pyproject.toml, no test in this run takes the {name} of {rule}."
@@ -156,19 +159,21 @@ def _entries(table: Mapping[str, Any], key: str) -> Iterator[tuple[str, Any]]:
 
 
 def _limit(name: str, entry: Any) -> Rule:
-    _require_keys(name, entry, (*_SCOPE, "max-drop", "min-speedup", *TRAINING_LIMITS))
+    _require_keys(name, entry, (*_SCOPE, "max-drop", "min-speedup", "max-memory", *TRAINING_LIMITS))
     values: dict[str, Limit] = {}
     if "max-drop" in entry:
         values["max-drop"] = parse_limit(str(entry["max-drop"]))
     if "min-speedup" in entry:
         require_positive("min-speedup", entry["min-speedup"])
         values["min-speedup"] = float(entry["min-speedup"])
+    if "max-memory" in entry:
+        values["max-memory"] = memory_limit(entry["max-memory"])
     for key in TRAINING_LIMITS:
         if key in entry:
             require_fraction(key, entry[key])
             values[key] = entry[key]
     if not values:
-        raise UsageError(f"{name} sets neither max-drop nor min-speedup, nor a training limit.")
+        raise UsageError(f"{name} sets neither max-drop nor min-speedup, nor any other limit.")
     return Rule(name, _scope(name, entry), values)
 
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from halfproof.candidates.audit import Audit
 from halfproof.candidates.variant import Variant
+from halfproof.check.memory import judge_memory, largest, measure_memory
 from halfproof.check.own_process import where_it_is_safe
 from halfproof.check.race import Pass, Stopwatch, race, time_alone
 from halfproof.check.runner import CandidateError, Runner
@@ -18,12 +20,13 @@ from halfproof.check.share import judge_share
 from halfproof.errors import UsageError
 from halfproof.hardware import machine
 from halfproof.hardware.precision import FP32
-from halfproof.record.limits import require_positive
-from halfproof.record.rows import SpeedResult, Speedup, Throughput
-from halfproof.record.verdicts import Cause, Outcome, Verdict
+from halfproof.record.limits import MemoryLimit, require_positive
+from halfproof.record.rows import Memory, SpeedResult, Speedup, Throughput
+from halfproof.record.verdicts import Cause, Outcome, Verdict, worst
 from halfproof.stats.speed import Timings, judge_speed, median_ratio
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
+from halfproof.tasks.runner import ModelCall
 
 DEFAULT_BUDGET = 60.0
 _UNJUDGED_ROUNDS = 5
@@ -34,9 +37,13 @@ _EMULATED_EXAMPLES, _EMULATED_BUDGET = 2, 1.0
 
 
 def run_speed(
-    case: Case, variant: Variant, min_speedup: float, budget: float | None
+    case: Case,
+    variant: Variant,
+    min_speedup: float,
+    budget: float | None,
+    max_memory: MemoryLimit | None = None,
 ) -> SpeedResult:
-    """With no budget, the model still runs once and is audited."""
+    """With no budget, the model still runs, and is audited, and its memory is judged."""
     require_positive("min_speedup", min_speedup)
     if budget is not None:
         require_positive("budget", budget)
@@ -44,44 +51,92 @@ def run_speed(
         return SpeedResult(**result_fields(case, variant, skipped))
     if (baseline := variant.candidate.baseline) and (why := baseline.why_unavailable()):
         return SpeedResult(**result_fields(case, variant, Outcome(Cause.UNAVAILABLE, why)))
-    return where_it_is_safe(variant, partial(_measure, case, variant, min_speedup, budget))
+    measure = partial(_measure, case, variant, min_speedup, budget, max_memory)
+    return where_it_is_safe(variant, measure)
 
 
-def _measure(case: Case, variant: Variant, min_speedup: float, budget: float | None) -> SpeedResult:
+def _measure(
+    case: Case,
+    variant: Variant,
+    min_speedup: float,
+    budget: float | None,
+    max_memory: MemoryLimit | None,
+) -> SpeedResult:
     with open_session(case, variant) as session:
         variant = replace(variant, threads=torch.get_num_threads())
         try:
-            result = _time(case, variant, session, min_speedup, budget)
+            result = _judge(case, variant, session, min_speedup, budget, max_memory)
         except CandidateError as error:
             fields = result_fields(case, variant, Outcome(Cause.ERROR, str(error)))
             result = SpeedResult(**fields, module=error.module)
     return replace(result, fallbacks=tuple(session.fallbacks))
 
 
-def _time(
-    case: Case, variant: Variant, session: Session, min_speedup: float, budget: float | None
+def _judge(
+    case: Case,
+    variant: Variant,
+    session: Session,
+    min_speedup: float,
+    budget: float | None,
+    max_memory: MemoryLimit | None,
 ) -> SpeedResult:
-    candidate, batches = variant.candidate, list(islice(case.batches(), case.timed_batches))
-    stock = session.reference(batches[0])
-    emulated = not machine.is_native(variant.precision, stock.device)
-    if emulated:  # what a user brings may take only whole batches
-        batches = [batches[0] if candidate.is_brought else _small(batches[0], stock)]
+    candidate, whole = variant.candidate, list(islice(case.batches(), case.timed_batches))
+    stock, batches = session.reference(whole[0]), whole
+    if not machine.is_native(variant.precision, stock.device):
+        # What a user brings may take only whole batches.
+        batches = [whole[0] if candidate.is_brought else few_examples(whole[0], stock)]
 
     # FP32 raced against itself would pass as "no slower".
     audit = session.auditor(candidate).audit(batches[0])
     if unproven := judge_share(candidate, audit):
         return SpeedResult(**result_fields(case, variant, unproven, audit))
+    own, call = stock if candidate.is_reference else session.runner(candidate), timed_call(case)
     if budget is None:
         untimed = Outcome(Cause.NOT_TIMED, "timing is off, as under xdist or --benchmark-disable.")
-        return SpeedResult(**result_fields(case, variant, untimed, audit))
+        result = SpeedResult(**result_fields(case, variant, untimed, audit))
+        for runner in (stock, own):
+            runner.outputs(batches[0], call)
+    else:
+        result = _time(case, variant, session, (stock, own), batches, audit, min_speedup, budget)
 
+    weighed = whole if max_memory else [largest(whole)]
+    memory = measure_memory(own, weighed, call, audit)
+    fp32 = memory if own is stock else measure_memory(stock, weighed, call, session.fp32_audit)
+    result = replace(result, memory=memory, fp32_memory=fp32)
+    return _held_to(max_memory, result, memory, fp32) if max_memory else result
+
+
+def _held_to(limit: MemoryLimit, result: SpeedResult, own: Memory, fp32: Memory) -> SpeedResult:
+    """Memory that is within its limit does not make a pass of speed that was not judged."""
+    outcome, most = judge_memory(own, fp32, limit)
+    if outcome.cause and worst([outcome.verdict, result.verdict]) == outcome.verdict:
+        result = replace(result, verdict=outcome.verdict, cause=outcome.cause)
+    return replace(result, reason=f"{result.reason}\n{outcome.reason}", memory_limit=most)
+
+
+def timed_call(case: Case) -> ModelCall | None:
+    return case.task.timed_call(case.call)
+
+
+def pass_over(batches: Sequence[Batch], call: ModelCall | None, runner: Runner) -> Pass:
+    return Pass([partial(runner.ready, batch, call) for batch in batches], runner.running)
+
+
+def _time(
+    case: Case,
+    variant: Variant,
+    session: Session,
+    runners: tuple[Runner, Runner],
+    batches: Sequence[Batch],
+    audit: Audit,
+    min_speedup: float,
+    budget: float,
+) -> SpeedResult:
+    candidate, (stock, runner) = variant.candidate, runners
+    emulated = not machine.is_native(variant.precision, stock.device)
     examples, units = sum(batch.size for batch in batches), sum(map(case.task.units_in, batches))
     size: dict[str, Any] = {"examples": examples, "unit": case.task.unit}
-    call = case.task.timed_call(case.call)
-
-    def pass_of(runner: Runner) -> Pass:
-        return Pass([partial(runner.ready, batch, call) for batch in batches], runner.running)
-
+    pass_of = partial(pass_over, batches, timed_call(case))
     if candidate.is_reference:
         samples = time_alone(Stopwatch(pass_of(stock), stock.device), 2 * _UNJUDGED_ROUNDS, budget)
         rate = units / median(samples)
@@ -93,7 +148,7 @@ def _time(
             samples=tuple(samples),
         )
 
-    own = pass_of(session.runner(candidate))
+    own = pass_of(runner)
     baseline = session.runner(candidate.baseline) if candidate.baseline else stock
 
     def against(rival: Runner, seconds: float) -> tuple[Outcome, Speedup, list[Timings]]:
@@ -140,7 +195,7 @@ def _both(over_baseline: Outcome, baseline: str, over_stock: Outcome) -> Outcome
     return Outcome(worse.cause, reason)
 
 
-def _small(batch: Batch, stock: Runner) -> Batch:
+def few_examples(batch: Batch, stock: Runner) -> Batch:
     """The batch's first few examples, or all of it if the model cannot take a part."""
     small = batch.take(range(min(batch.size, _EMULATED_EXAMPLES)))
     try:

@@ -24,7 +24,7 @@ from halfproof.cli.hub_options import (
 from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.lowering import MODES
-from halfproof.record.arguments import limit, positive
+from halfproof.record.arguments import limit, memory, positive
 from halfproof.record.document import new_document
 from halfproof.record.files import to_json
 from halfproof.record.verdicts import Verdict, exit_status
@@ -47,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--only", choices=("accuracy", "speed"), help="skip the other check")
     add("--max-drop", type=limit, help="such as 0.005, or 1%% of FP32; default: 0.01")
     add("--min-speedup", type=positive, help="default: 1")
+    add("--max-memory", type=memory, help="a pass's peak, such as 500MB, or 60%% of FP32")
     add("--threads", type=int, help="for the speed check; default: PyTorch's")
     add("--budget", type=positive, default=60.0, help="seconds for timing; default: 60")
     add("--json", action="store_true", help="print the results as JSON, and nothing else")
@@ -83,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--diagnose runs in one process. Start it without torchrun.")
     if args.diagnose and args.only == "speed":
         raise UsageError("--diagnose works on accuracy, which --only speed leaves out.")
+    if args.max_memory and args.only == "accuracy":
+        raise UsageError("--max-memory is part of the speed check, which --only leaves out.")
     if (path := args.save_plan) and (
         not args.diagnose or not path.parent.is_dir() or path.is_dir()
     ):
@@ -102,6 +105,7 @@ def run(args: argparse.Namespace) -> int:
             candidate_address=args.candidate,
             progress=not shard.rank,
             shard=shard,
+            max_memory=args.max_memory,
         )
         jobs = {case: replace(policy, model_arguments=[args.model, *own]) for case, own in cases}
         steps, complete = until_interrupted(_steps(jobs, variant, args))

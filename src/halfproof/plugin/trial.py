@@ -20,7 +20,7 @@ from halfproof.operators.check import Op, check_op
 from halfproof.plugin.benchmarks import publish
 from halfproof.plugin.rows import record, settings_of
 from halfproof.plugin.scopes import speed_limit
-from halfproof.record.limits import Limit, TrainingLimits
+from halfproof.record.limits import Limit, MemoryLimit, TrainingLimits
 from halfproof.record.rows import AccuracyResult, OpResult, SpeedResult, TrainingResult
 from halfproof.record.verdicts import Cause, Verdict
 from halfproof.tasks.case import Case
@@ -58,9 +58,10 @@ class Trial:
         *,
         plan: Plan | None = None,
         budget: float = DEFAULT_BUDGET,
+        max_memory: MemoryLimit | str | None = None,
     ) -> SpeedResult:
         __tracebackhide__ = True
-        result = self._gate(Speed(min_speedup, budget, benchmark.enabled), plan)
+        result = self._gate(Speed(min_speedup, budget, benchmark.enabled, max_memory), plan)
         if result.samples or not benchmark.enabled:
             publish(benchmark, result)
         return _conclude(result, self._item)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from halfproof.errors import require_one_of
-from halfproof.record.limits import Limit, parse_limit, require_positive
+from halfproof.record.limits import Limit, MemoryLimit, memory_limit, parse_limit, require_positive
 
 
 @contextmanager
@@ -31,6 +31,11 @@ def names_from(choices: Collection[str]) -> Callable[[str], list[str]]:
 @_explained()
 def limit(text: str) -> Limit:
     return parse_limit(text)
+
+
+@_explained()
+def memory(text: str) -> MemoryLimit:
+    return memory_limit(text)
 
 
 @_explained()

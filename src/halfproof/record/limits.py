@@ -1,6 +1,7 @@
 """How far a score may fall, or a training loop stray."""
 
 import math
+import re
 from dataclasses import dataclass, fields
 from numbers import Real
 
@@ -21,6 +22,13 @@ class Relative:
 
 
 Limit = float | Relative
+MemoryLimit = int | Relative  # bytes, or a share of stock FP32's
+
+_UNITS = {"": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,19 @@ def parse_limit(text: str) -> Limit:
         return Relative(number / 100)
     require_fraction("A limit", number)
     return number
+
+
+def memory_limit(given: object) -> MemoryLimit:
+    """From bytes, a `Relative`, or text such as "500MB", "2GiB" and "60%"."""
+    if isinstance(given, Relative):
+        return given
+    parts = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) ?(%|[kmgt]i?b|)", str(given).strip().lower())
+    if parts and parts[2] == "%":
+        return Relative(float(parts[1]) / 100)
+    # A bare 0.6 or 2 was meant as a share, or as gigabytes.
+    if not parts or float(parts[1]) * _UNITS[parts[2]] < 100:
+        raise UsageError(f"{given!r} is not a limit on memory. Write 500MB, 2GiB, or 60% of FP32.")
+    return round(float(parts[1]) * _UNITS[parts[2]])
 
 
 def require_fraction(name: str, value: object) -> None:

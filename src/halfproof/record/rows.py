@@ -257,6 +257,7 @@ class SpeedResult(Result):
     ] = None
     memory: Memory | None = None
     fp32_memory: Annotated[Memory | None, About("Stock FP32's, on the same batches.")] = None
+    memory_limit: Annotated[Count | None, About("The most that peak_bytes may be.")] = None
     samples: _Seconds = field(default=(), repr=False)
     baseline_samples: _Seconds = field(default=(), repr=False)
 

@@ -20,6 +20,7 @@ class Cause(StrEnum):
     NONFINITE = "nonfinite"
     NOT_LOW_PRECISION = "not-low-precision"
     ACCURACY = "accuracy"
+    TOO_LARGE = "too-large"
     SLOW = "slow"
 
     COLLAPSED_SCALER = "collapsed-scaler"
@@ -34,6 +35,7 @@ class Cause(StrEnum):
     TOO_FEW_EXAMPLES = "too-few-examples"
     AT_CHANCE = "at-chance"
     UNCOUNTED_WORK = "uncounted-work"
+    UNMEASURED = "unmeasured"
     NOISY = "noisy"
     CHAOTIC = "chaotic"
     TOO_FEW_STEPS = "too-few-steps"
@@ -45,7 +47,13 @@ class Cause(StrEnum):
 
     @property
     def verdict(self) -> Verdict:
-        if self in (Cause.TOO_FEW_EXAMPLES, Cause.AT_CHANCE, Cause.UNCOUNTED_WORK, Cause.NOISY):
+        if self in (
+            Cause.TOO_FEW_EXAMPLES,
+            Cause.AT_CHANCE,
+            Cause.UNCOUNTED_WORK,
+            Cause.UNMEASURED,
+            Cause.NOISY,
+        ):
             return Verdict.INCONCLUSIVE
         if self in (Cause.CHAOTIC, Cause.TOO_FEW_STEPS):
             return Verdict.INCONCLUSIVE

@@ -139,5 +139,12 @@ def formatted(value: float | None, form: str) -> str:
     return f"{value:z{form}}" if value is not None and math.isfinite(value) else ""
 
 
+def size(count: int) -> str:
+    """Bytes, to three digits."""
+    rounded = float(f"{count:.3g}")
+    power = min((len(f"{rounded:.0f}") - 1) // 3, 4)
+    return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

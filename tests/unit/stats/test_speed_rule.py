@@ -28,7 +28,7 @@ def test_a_faster_candidate_passes_at_the_first_look(clock):
 def test_samples_are_taken_in_abba_order(clock):
     hp.check_speed(clock.case(0.02, 0.01), "bf16")
     order = "".join("A" if dtype == torch.float32 else "B" for dtype, _, _ in clock.calls)
-    assert order.endswith("ABBA" * 5)
+    assert order[:-2].endswith("ABBA" * 5)  # the last two calls count memory
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_the_sides_take_turns_within_a_pass_but_for_10_ms_at_least(clock, second
     case = replace(clock.case(seconds, seconds / 2), data=batches, timed_batches=4)
     result = hp.check_speed(case, "bf16")
     calls = [f"{'A' if dtype == torch.float32 else 'B'}{size}" for dtype, size, _ in clock.calls]
-    assert calls[-16:-8] == turns.split()
+    assert calls[-18:-10] == turns.split()
     assert result.baseline_samples == pytest.approx([4 * seconds] * 10)
     assert result.samples == pytest.approx([2 * seconds] * 10)
 
@@ -90,7 +90,8 @@ def test_an_emulated_precision_is_shown_on_a_small_batch_and_never_judged(monkey
     result = hp.check_speed(clock.case(0.02, 0.01), "bf16")
     assert (result.verdict, result.cause) == ("skipped", "no-hardware")
     assert (result.speedup.value, result.speedup.lower) == (pytest.approx(2), None)
-    assert {size for dtype, size, _ in clock.calls if dtype == torch.bfloat16} == {2}
+    *timed, for_memory = (size for dtype, size, _ in clock.calls if dtype == torch.bfloat16)
+    assert (set(timed), for_memory) == ({2}, 50)
 
 
 def test_fp32_in_disguise_cannot_pass_as_no_slower(clock):
