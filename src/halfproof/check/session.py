@@ -111,10 +111,23 @@ class Session:
 
 @contextmanager
 def open_session(case: Case, variant: Variant) -> Iterator[Session]:
-    with state_preserved(torch.device(variant.device)):
+    with state_preserved(torch.device(variant.device)), _casts_expiring():
         session = Session(case, variant)
         pin_true_fp32(variant.threads)
         yield session
+
+
+@contextmanager
+def _casts_expiring() -> Iterator[None]:
+    """Inside any autocast, even `state_preserved`'s disabled one, weights would be cast only once.
+
+    As it ships, each call pays for its casts, in time and in memory.
+    """
+    torch.autocast_decrement_nesting()
+    try:
+        yield
+    finally:
+        torch.autocast_increment_nesting()
 
 
 def reason_to_skip(variant: Variant) -> Outcome | None:
