@@ -8,6 +8,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -89,8 +90,9 @@ def _held_bytes(runner: Runner) -> int | None:
     parts = [part for _, part in reachable((runner.model, call, shared), "").values()]
     if any(map(_hides_weights, parts)):
         return None
-    scripted = (part for part in parts if is_a(part, torch.jit.ScriptModule))
-    parts += [weight for module in scripted for weight in (*weights_of(module), *module.buffers())]
+    for module in [part for part in parts if is_a(part, torch.jit.ScriptModule)]:
+        parts += [*module.parameters(), *module.buffers()]
+        parts += weights_of(module) if module._c._has_method("forward") else ()
     blocks: dict[int, int] = {}  # by address
     for address, length in (block for part in parts for block in _blocks(part, runner.device)):
         blocks[address] = max(length, blocks.get(address, 0))
@@ -100,13 +102,12 @@ def _held_bytes(runner: Runner) -> int | None:
 def _hides_weights(part: Any) -> bool:
     """Packed parameters are C++ objects, and a compiled graph may have constants of its own."""
     if is_a(part, torch.jit.ScriptModule):
-        return "__torch__.torch.classes" in str(getattr(part, "inlined_graph", ""))
+        return "__torch__.torch.classes" in part._c.dump_to_str(True, False, False)
     if is_a(part, nn.Module) and part._compiled_call_impl is not None:
         return True
-    is_compiled = is_a(part, type(_hides_weights)) and "_torchdynamo_orig_callable" in vars(part)
-    return (is_compiled and not vars(part).get("_torchdynamo_disable")) or is_a(
-        part, torch.ScriptObject
-    )
+    is_compiled = is_a(part, FunctionType) and "_torchdynamo_orig_callable" in vars(part)
+    is_packed = type(part) is torch.ScriptObject
+    return is_packed or (is_compiled and not vars(part).get("_torchdynamo_disable"))
 
 
 def _blocks(part: Any, device: torch.device) -> Iterator[tuple[int, int]]:

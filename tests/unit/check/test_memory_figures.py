@@ -84,7 +84,7 @@ def test_a_frozen_module_counts_its_constants():
 
 
 def in_numpy(model):
-    weight = (model[1].weight @ model[0].weight).numpy()
+    weight = (model[1].weight @ model[0].weight).detach().numpy()
     return lambda x: torch.from_numpy(x.numpy() @ weight.T)
 
 
@@ -149,3 +149,18 @@ def test_a_limit_has_a_unit_or_is_plainly_bytes():
     for unclear in (0.6, 2, "8G", "-1MB", True, float("nan"), "0%"):
         with pytest.raises(hp.UsageError):
             memory_limit(unclear)
+
+
+def test_an_exported_model_weighs_what_its_files_do(tmp_path):
+    onnx = pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    make, floats = onnx.helper, onnx.TensorProto.FLOAT
+    x, y = (make.make_tensor_value_info(name, floats, [ROWS, WIDE]) for name in "xy")
+    weight = onnx.numpy_helper.from_array(TABLE.numpy(), "w")
+    graph = make.make_graph([make.make_node("MatMul", "xw", "y")], "g", [x], [y], [weight])
+    model = make.make_model(graph, ir_version=8, opset_imports=[make.make_opsetid("", 17)])
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data")
+    found = row(hp.onnx_candidate(tmp_path / "m.onnx"))
+    assert found.memory.weights_bytes == WEIGHT + (tmp_path / "m.onnx").stat().st_size
+    assert found.memory.peak_bytes is None
+    assert found.code == f'onnxruntime.InferenceSession("{tmp_path}/m.onnx")'
