@@ -29,11 +29,13 @@ class Pretrained:
 
 
 def known_items(files: list[Path]) -> list[dict[str, str]]:
-    """Every other word of a review is a query that should find it."""
+    """Every third word of a review is a query that should find it."""
     lines = (line for file in files for line in file.read_text("utf-8").split("\n"))
     texts = dict.fromkeys(line.partition("\t")[0].strip() for line in lines)
     long = [text for text in texts if len(text.split()) >= 6]
-    return [{"query": " ".join(text.split()[::2]), "document": text} for text in long[::2]]
+    return [
+        {"query": " ".join(text.split()[::3]), "document": text, "label": "1"} for text in long[::2]
+    ]
 
 
 PRETRAINED = {

@@ -129,7 +129,7 @@ def _blocks(part: Any, device: torch.device) -> Iterator[tuple[int, int]]:
 
 def _is_being_profiled() -> bool:
     """By the caller. There can be only one profiler."""
-    return bool(torch.autograd._profiler_enabled())
+    return bool(torch._C._autograd._profiler_enabled())
 
 
 @contextmanager
@@ -138,11 +138,13 @@ def _allocations(device: torch.device) -> Iterator[list[int]]:
     changes: list[int] = []
     collecting = gc.isenabled()
     gc.disable()  # or the garbage of earlier work would be freed at any point
-    torch.autograd._enable_profiler_legacy(profiler_legacy.profile(profile_memory=True).config())
+    torch._C._autograd._enable_profiler_legacy(
+        profiler_legacy.profile(profile_memory=True).config()
+    )
     try:
         yield changes
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = torch._C._autograd._disable_profiler_legacy()
         if collecting:
             gc.enable()
     usage = f"{device.type}_memory_usage"

@@ -178,6 +178,9 @@ class EstimateAccumulator(Accumulator[Estimate]):
         for name, score, own in heapq.nlargest(1, _columns_over(columns, limit), key=_severity):
             if most_serious([outcome, own], examples) is not outcome:
                 scores[name], outcome = score, replace(own, reason=f"{own.reason}\n{_POOL_THEM}")
+        if outcome.cause == Cause.TOO_FEW_EXAMPLES and 2 * whole.values.min() < whole.values.max():
+            sparse = f"Column {whole.values.argmin()} has only {whole.values.min():,.0f} targets."
+            outcome = replace(outcome, reason=f"{outcome.reason}\n{sparse}")
         return Judgement(outcome, scores)
 
 

@@ -25,7 +25,7 @@ from halfproof.tasks.runner import ModelCall, ModelRunner
 # Every step after the first runs the same operators, and watching them is slow.
 _WATCHED_TOKENS = 8
 _CACHES = ("past_key_values", "cache", "cache_params")
-_GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 _PROTOCOL = (
     "Generation needs a generate like that of transformers, which returns sequences and logits. "
     "Judge a loop of your own with hp.Case(..., hp.LanguageModel(), call=loop)."
@@ -35,6 +35,7 @@ _PROTOCOL = (
 class _Generated(NamedTuple):
     sequences: Tensor  # what the decoder was given, and then the new tokens
     logits: tuple[Tensor, ...]  # for each step, `[prompts, vocabulary]`
+    scores: tuple[Tensor, ...]  # the same, after the penalties and bans that decoding applies
     lengths: list[int]  # of each continuation, with the token that ended it
 
 
@@ -79,10 +80,16 @@ class Generation(Task):
         new = generated.sequences[:, -len(generated.logits) :].cpu()
         tokens, continuations = torch.full((batch.size, self.max_new_tokens), -1), []
         for row, length in enumerate(generated.lengths):
-            own = torch.stack([step[row] for step in generated.logits[:length]])
+            own, scores = (
+                torch.stack([step[row] for step in steps[:length]])
+                for steps in (generated.logits, generated.scores)
+            )
+            # A banned token may hold nearly all the mass, and would hide the choice that was made.
+            rules = (scores.float() - own).where(own.isfinite(), 0)
+            own = own + rules
             end = generated.sequences.shape[1] - len(generated.logits) + length
             replay = partial(_replay, generated.sequences[row, :end], length)
-            kl, same_top = divergence(fp32.outputs(batch.take([row]), replay), own)
+            kl, same_top = divergence(fp32.outputs(batch.take([row]), replay) + rules, own)
             sums = Sums(length, *(float(each.sum()) for each in (kl, same_top, tied(own))))
             tokens[row, :length] = new[row, :length]
             continuations.append(Continuation(new[row, :length].tolist(), sums))
@@ -101,7 +108,7 @@ class Generation(Task):
 def _generate(call: ModelCall | None, model: Any, inputs: dict[str, Any], **options: Any) -> Any:
     if call is None and not hasattr(model, "generate"):
         raise TypeError(f"it has no generate. {_PROTOCOL}")
-    options |= _GREEDY
+    options |= GREEDY
     if taken := [name for name in options if inputs.get(name, options[name]) != options[name]]:
         raise ValueError(f"Generation sets {taken[0]} itself. Take it out of the inputs.")
     if not _has_encoder(model) and "input_ids" not in inputs:
@@ -121,6 +128,8 @@ def _generate_exactly(
     inputs = _named(model, args, kwargs)
     for name in ("stop_strings", "stopping_criteria", "min_new_tokens", "max_new_tokens"):
         inputs.pop(name, None)
+    if getattr(getattr(model, "generation_config", None), "stop_strings", None):
+        inputs["stop_strings"] = None
     generated = _generate(call, model, inputs, max_new_tokens=tokens, min_new_tokens=tokens)
     return getattr(generated, "sequences", generated)
 
@@ -140,8 +149,8 @@ def _generate_with_logits(
     call: ModelCall | None, tokens: int, model: Any, /, *args: Any, **kwargs: Any
 ) -> _Generated:
     inputs = _named(model, args, kwargs)
-    options = {"max_new_tokens": tokens, "output_logits": True, "return_dict_in_generate": True}
-    generated = _generate(call, model, inputs, **options)
+    options = dict.fromkeys(("output_logits", "output_scores", "return_dict_in_generate"), True)
+    generated = _generate(call, model, inputs, max_new_tokens=tokens, **options)
     if not getattr(generated, "logits", None) or not hasattr(generated, "sequences"):
         raise TypeError(f"generate gave no logits. {_PROTOCOL}")
     new = generated.sequences[:, -len(generated.logits) :]
@@ -151,7 +160,8 @@ def _generate_with_logits(
     ends |= padding.flip(1).cumprod(1).flip(1).bool()
     ends[:, -1] = True
     lengths = (ends.int().argmax(1) + 1).tolist()
-    return _Generated(generated.sequences, tuple(generated.logits), lengths)
+    scores = getattr(generated, "scores", None) or generated.logits
+    return _Generated(generated.sequences, tuple(generated.logits), tuple(scores), lengths)
 
 
 def _replay(sequence: Tensor, length: int, model: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -150,7 +150,10 @@ class Transcription(Task):
     def _normalized(self, text: Any) -> str:
         if not isinstance(text, str):
             raise UsageError(f"Transcription needs targets that are strings, not {text!r:.60}.")
-        normalized = self.normalize(text) if self.normalize else text
+        normalized: Any = self.normalize(text) if self.normalize else text
+        if isinstance(normalized, list) and all(isinstance(each, list) for each in normalized):
+            # jiwer's whole pipelines end in a list of each sentence's words.
+            return " ".join(word for words in normalized for word in words)
         if not isinstance(normalized, str):
             raise UsageError(f"normalize must return a string, not {normalized!r:.60}.")
         return normalized

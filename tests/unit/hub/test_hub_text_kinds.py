@@ -294,3 +294,13 @@ def test_a_bare_encoder_is_an_embedder_on_request(tmp_path, library):
     data = write(tmp_path / "a.txt", texts(3))
     case = hp.hub_case(bert(tmp_path / "model", "Model"), data, task="retrieval")
     assert "names no pooling" in case.notes[0]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("Llama", 8), ("Rwkv", 1)])
+def test_a_model_that_ignores_the_mask_is_not_padded(tmp_path, kind, size):
+    sizes = SIZES | {"num_hidden_layers": 2}
+    folder = save(tmp_path, f"{kind}ForCausalLM", getattr(transformers, f"{kind}Config")(**sizes))
+    data = write(tmp_path / "texts.jsonl", [{"text": text} for text in texts(16)])
+    case = hp.hub_case(folder, data, task="generation", max_new_tokens=3)
+    assert max(batch.size for batch in case.batches()) == size
+    assert hp.check_accuracy(case, "fp32").metrics["kl"].value < 1e-6

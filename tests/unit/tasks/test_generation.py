@@ -203,3 +203,13 @@ def test_a_language_model_reports_kl_and_the_top_token():
     same = (fp32.argmax(1) == low.argmax(1)).double().mean()
     assert metrics["same_top_token"].value == pytest.approx(float(same))
     assert [name for name, score in metrics.items() if score.limit] == ["perplexity"]
+
+
+def test_a_banned_favourite_does_not_hide_the_choice_among_the_rest():
+    model = model_of("llama")
+    model.lm_head = nn.Linear(32, VOCABULARY)
+    model.lm_head.bias.data.fill_(200)[5] = 216  # BF16 cannot resolve the others there
+    assert hp.check_accuracy(case_of(model=model), "bf16").metrics["kl"].value < 1e-4
+    model.generation_config.suppress_tokens = [5]
+    assert hp.check_accuracy(case_of(model=model), "bf16").cause == "accuracy"
+    assert hp.check_accuracy(case_of(model=model), "fp32")

@@ -33,7 +33,7 @@ def test_the_rate_is_jiwers(lost, verdict):
 def test_case_counts_unless_it_is_normalised():
     said = [text.upper() for text in SAID]
     assert transcribed(HEARD, HEARD, said).cause == "at-chance"
-    for normalize in (str.lower, jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation()])):
+    for normalize in (str.lower, jiwer.ToLowerCase(), jiwer.wer_standardize):
         result = transcribed(HEARD, [text.title() for text in HEARD], said, normalize=normalize)
         assert (result.verdict, result.changed) == ("pass", 0)
 
