@@ -49,7 +49,7 @@ PRETRAINED = {
     ),
     "distilgpt2": Pretrained("distilbert/distilgpt2", "alice", {"perplexity": 26.942}),
     "minilm-search": Pretrained(
-        "sentence-transformers/all-MiniLM-L6-v2", "uci_sentiment", {"ndcg": 0.5}, rows=known_items
+        "sentence-transformers/all-MiniLM-L6-v2", "uci_sentiment", {"ndcg": 0.726}, rows=known_items
     ),
     "smollm2-generation": Pretrained(
         "HuggingFaceTB/SmolLM2-135M",
@@ -65,7 +65,7 @@ NAMES = (*PRETRAINED, DIGITS)
 @cache
 def case(name: str) -> hp.Case:
     if name == DIGITS:
-        return digits.case(name, {"accuracy": 0.9})
+        return digits.case(name, {"accuracy": 0.943})
     entry = PRETRAINED[name]
     card = tomllib.loads((CARDS / f"{entry.card}.toml").read_text("utf-8"))
     files = [fetch(**file) for file in card["files"]]

@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from halfproof.operators.stock_activations import ACTIVATIONS as ACTIVATIONS
     from halfproof.plugin.matrix import parametrize as parametrize
     from halfproof.plugin.trial import Trial as Trial
+    from halfproof.recommendation.recommend import recommend as recommend
     from halfproof.record.limits import Relative as Relative
+    from halfproof.record.recommendation import Recommendation as Recommendation
     from halfproof.record.rows import AccuracyResult as AccuracyResult
     from halfproof.record.rows import OpResult as OpResult
     from halfproof.record.rows import SpeedResult as SpeedResult
@@ -67,6 +69,7 @@ _HOMES = {
     "Outputs": "tasks.outputs",
     "Plan": "lowering.plan",
     "Ranking": "tasks.ranking",
+    "Recommendation": "record.recommendation",
     "Regression": "tasks.regression",
     "Relative": "record.limits",
     "Retrieval": "tasks.retrieval",
@@ -91,6 +94,7 @@ _HOMES = {
     "optimize": "engine.optimize",
     "parametrize": "plugin.matrix",
     "read_ops": "operators.files.read",
+    "recommend": "recommendation.recommend",
 }
 
 

@@ -53,6 +53,7 @@ class Candidate:
     takes_plan: ClassVar[bool] = False
     emulates: ClassVar[bool] = True  # whether it runs a precision that the hardware lacks
     needs_own_process: ClassVar[bool] = False
+    runs_alone: ClassVar[bool] = False  # since preparing another of its kind would undo it
 
     mode = BROUGHT
     plan: Plan | None = None

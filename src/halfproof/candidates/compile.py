@@ -13,6 +13,8 @@ from halfproof.engine.crf import CRF
 
 
 class Compile(Backend):
+    runs_alone = True
+
     def code(self, device: str) -> str:
         wrapper = 'torch.compile({}, options={"freezing": True})'
         return lowered(self.precision, self.mode, device, wrapper)

@@ -16,7 +16,8 @@ from halfproof.record.rows import PACKED
 
 class Ipex(Backend):
     devices, own_mode, emulates = ("cpu",), PACKED, False
-    needs_own_process = True  # importing it replaces operators and autocast rules for good
+    # Importing it replaces operators and autocast rules for good.
+    needs_own_process = runs_alone = True
 
     def why_unavailable(self) -> str | None:
         """Reads only metadata: beside another torch, importing IPEX raises or ends the process."""

@@ -1,6 +1,6 @@
 """The one way from a case to a row, for pytest, the command and the library."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -107,6 +107,19 @@ def gate(
         diagnosis,
         None if confirmation is None else settled(confirmation, max_drop=most),
     )
+
+
+def gate_jobs(variant: Variant, jobs: Mapping[Case, Policy]) -> Iterator[tuple[Variant, Gated]]:
+    """The accuracy of each job of one model, and the variant with the plan found so far."""
+    waiting = list(jobs)
+    while waiting:
+        case = waiting.pop(0)
+        scored = gate(Accuracy(), case, replace(variant, threads=None), jobs[case])
+        if scored.confirmation is not None and scored.diagnosis.plan != variant.candidate.plan:
+            # One model ships, so every other job is judged with this plan.
+            variant = variant.with_plan(scored.diagnosis.plan)
+            waiting = [other for other in jobs if other is not case]
+        yield variant, scored
 
 
 def check_accuracy(

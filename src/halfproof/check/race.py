@@ -79,18 +79,27 @@ def race(
     else:
         for stopwatch in stopwatches:  # one pass of a small call, after a large one, would run cold
             warm_up(stopwatch)
-    return _interleaved(*stopwatches, budget)
+    return ((first, second) for first, second in _interleaved(stopwatches, budget))
 
 
-def _interleaved(baseline: Stopwatch, candidate: Stopwatch, budget: float) -> Iterator[Timings]:
-    """The two take turns in ABBA order, so that even a short slow spell falls on both."""
+def race_all(
+    passes: Sequence[Pass], device: torch.device, budget: float
+) -> Iterator[Sequence[float]]:
+    """As `race`, for any number: each round has a sample of each."""
+    stopwatches = [Stopwatch(each, device) for each in passes]
+    warm_up(*stopwatches)
+    return _interleaved(stopwatches, budget)
+
+
+def _interleaved(stopwatches: Sequence[Stopwatch], budget: float) -> Iterator[Sequence[float]]:
+    """They take turns there and back, as in ABBA, so that even a short slow spell falls on all."""
     deadline = clock() + budget
     for number in count():
-        seconds = {baseline: 0.0, candidate: 0.0}
-        for turn in range(baseline.turns):
-            for side in (candidate, baseline) if (number + turn) % 2 else (baseline, candidate):
+        seconds = dict.fromkeys(stopwatches, 0.0)
+        for turn in range(stopwatches[0].turns):
+            for side in stopwatches[:: -1 if (number + turn) % 2 else 1]:
                 seconds[side] += side.sample(turn)
-        yield seconds[baseline], seconds[candidate]
+        yield list(seconds.values())
         if clock() >= deadline:
             return
 

@@ -31,7 +31,7 @@ from halfproof.tasks.runner import ModelCall
 DEFAULT_BUDGET = 60.0
 _UNJUDGED_ROUNDS = 5
 # Wider intervals from two nights would overlap across a 20% slowdown.
-_WIDEST_INTERVAL = 1.12
+WIDEST_INTERVAL = 1.12
 # Emulation can be 30 times slower than FP32, and is shown only to say so.
 _EMULATED_EXAMPLES, _EMULATED_BUDGET = 2, 1.0
 
@@ -154,7 +154,7 @@ def _time(
     def against(rival: Runner, seconds: float) -> tuple[Outcome, Speedup, list[Timings]]:
         pairs = race(pass_of(rival), own, stock.device, seconds)
         if not emulated:
-            return judge_speed(pairs, min_speedup, _WIDEST_INTERVAL)
+            return judge_speed(pairs, min_speedup, WIDEST_INTERVAL)
         speedup = Speedup(median_ratio(drawn := list(islice(pairs, _UNJUDGED_ROUNDS))))
         reason = (
             f"this {variant.device_type} only emulates {variant.precision}, at "

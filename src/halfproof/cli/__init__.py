@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from importlib.metadata import version
 
-from halfproof.cli import check, compare, ops, report, score, suite, tune
+from halfproof.cli import check, compare, ops, recommend, report, score, suite, tune
 from halfproof.errors import INTERRUPTED, UsageError, describe_exit
 from halfproof.text import EscapingStream, printable_lines
 
 COMMANDS = {
+    "recommend": recommend,
     "suite": suite,
     "check": check,
     "score": score,

@@ -184,16 +184,11 @@ def _steps(
 
 def _check(jobs: dict[Case, Policy], variant: Variant, args: argparse.Namespace) -> Iterator[Gated]:
     """Each check as it is finished. Timing is last, when torchrun's other ranks are done."""
-    from halfproof.check.gate import Accuracy, Speed, gate
+    from halfproof.check.gate import Speed, gate, gate_jobs
 
-    waiting = [] if args.only == "speed" else list(jobs)
-    while waiting:
-        case = waiting.pop(0)
-        yield (scored := gate(Accuracy(), case, replace(variant, threads=None), jobs[case]))
-        if scored.confirmation is not None and scored.diagnosis.plan != variant.candidate.plan:
-            # One model ships, so every other job is judged with this plan.
-            variant = variant.with_plan(scored.diagnosis.plan)
-            waiting = [other for other in jobs if other is not case]
+    for planned, scored in () if args.only == "speed" else gate_jobs(variant, jobs):
+        variant = planned
+        yield scored
     for case, policy in jobs.items():
         if args.only != "accuracy" and not policy.shard.rank:
             print(f"Timing, for at most {args.budget:g} s", file=sys.stderr)

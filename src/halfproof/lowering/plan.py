@@ -74,14 +74,14 @@ class Plan:
         try:
             if Path(path).stat().st_size > _LARGEST_FILE:
                 raise UsageError(f"a plan is at most {_LARGEST_FILE >> 20} MB.")
-            return cls._from_dict(json.loads(Path(path).read_bytes()))
+            return cls.from_dict(json.loads(Path(path).read_bytes()))
         except (OSError, ValueError, RecursionError) as error:
             is_code = isinstance(error, json.JSONDecodeError) and _is_python(path)
             problem = "that is code to ship. Save it as .json to load it." if is_code else error
             raise UsageError(f"Cannot read the plan {path}: {problem}") from error
 
     @classmethod
-    def _from_dict(cls, stored: Any) -> Self:
+    def from_dict(cls, stored: Any) -> Self:
         keys = ["precision", "mode", "keep_fp32", "fp32_output"]
         if not isinstance(stored, dict) or "schema" not in stored:
             raise UsageError('it is not a JSON object with a "schema".')

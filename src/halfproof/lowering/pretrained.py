@@ -34,6 +34,10 @@ def follow_from_pretrained(model: nn.Module, dtype: torch.dtype) -> dict[Tensor,
     return dtypes
 
 
+def holds_pretrained(model: nn.Module) -> bool:
+    return any(_is_pretrained(type(module)) for module in model.modules())
+
+
 class Fp32WhenGiven(Method):
     """For a layer of the user's own, such as a head on a transformers model.
 

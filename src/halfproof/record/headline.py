@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from halfproof.record.advice import headline
 from halfproof.record.document import Document
 from halfproof.record.origin import Machine
 from halfproof.record.rows import (
@@ -30,6 +31,8 @@ def status(document: Document) -> tuple[Verdict, str]:
     verdicts = open_verdicts(rows)
     if not document.complete:
         return Verdict.FAIL, "The run is incomplete: it stopped before its last test."
+    if (advice := document.recommendation) is not None:  # ways that lost do not fail it
+        return advice.verdict, headline(advice)
     if Verdict.FAIL in verdicts or document.objections:
         return Verdict.FAIL, "The gate fails."
     if Verdict.INCONCLUSIVE in verdicts:

@@ -3,10 +3,27 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from halfproof.record.fields import About, Count, Stored
+from halfproof.record.fields import About, Count, Finite, Number, Stored
 from halfproof.record.parts import PlanRecord
 from halfproof.record.rows import Memory, Speedup
 from halfproof.record.verdicts import Cause, Verdict
+
+BUDGET, MIN_SPEEDUP = 600.0, 1.05
+PRECISIONS = ("bf16", "fp16", "tf32", "fp32")  # in the order in which they are tried
+
+
+@dataclass(frozen=True)
+class Harm:
+    """What a way does to the main score of one job."""
+
+    case: str
+    metric: str
+    fp32: Number
+    value: Number
+    at_most: Annotated[
+        Finite | None, About("The bound on how much worse it is, allowing for the ways tried.")
+    ] = None
+    limit: Finite | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +35,7 @@ class Way(Stored):
     backend: Annotated[str, About("Or the candidate's name.")]
     plan: PlanRecord | None = None
     code: Annotated[str, About("The line that runs the model so.")]
+    harms: tuple[Harm, ...] = ()
     speedup: Annotated[Speedup | None, About("Over stock FP32.")] = None
     memory: Memory | None = None
     cause: Cause | None = None
@@ -35,3 +53,11 @@ class Recommendation(Way):
     fp32_memory: Annotated[Memory | None, About("Stock FP32's.")] = None
     smallest: Annotated[Way | None, About("A safe way that would only save memory.")] = None
     others: Annotated[tuple[Way, ...], About("Those that lost.")] = ()
+
+    def __bool__(self) -> bool:
+        return self.verdict == Verdict.PASS
+
+    def __str__(self) -> str:
+        from halfproof.record.advice import in_full
+
+        return in_full(self)

@@ -1,0 +1,1 @@
+"""Picks the fastest way to run a model, among those that are proven safe."""

@@ -1,0 +1,65 @@
+"""The ways to run a model that a machine has, in the order in which they are tried."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from halfproof.candidates import BACKENDS, backend_named
+from halfproof.candidates.candidate import Candidate
+from halfproof.candidates.variant import Variant
+from halfproof.check.session import reason_to_skip
+from halfproof.hardware import machine
+from halfproof.lowering.plan import PLANNED_PRECISIONS, Plan
+from halfproof.lowering.pretrained import holds_pretrained
+from halfproof.record.recommendation import PRECISIONS
+from halfproof.tasks.case import Case
+
+
+@dataclass(frozen=True)
+class Ways:
+    quick: Sequence[Variant]
+    slow: Sequence[Variant]  # to set up, so they wait for the others' plans
+    emulated: Sequence[Variant]  # they can only save memory
+
+
+def ways_to_run(
+    case: Case,
+    stock: Variant,
+    candidates: Sequence[Candidate],
+    precisions: Collection[str],
+    backends: Collection[str],
+    as_source: bool,
+) -> Ways:
+    """`as_source` gives only what `Plan.to_python` can write, and as it writes it."""
+    modes = ["pretrained"] * holds_pretrained(case.build()) + ["cast", "autocast"]
+
+    def own() -> Iterator[Variant]:
+        for precision in (each for each in PRECISIONS if each in precisions):
+            is_16_bit = precision in PLANNED_PRECISIONS
+            for backend in (backend_named(each) for each in BACKENDS if each in backends):
+                for mode in modes if is_16_bit and not backend.own_mode else [None]:
+                    plan = Plan(precision, mode) if as_source and mode else None
+                    way = Variant(backend(precision, mode, plan), stock.device)
+                    is_wanted = not as_source or (plan and way.candidate.name == "native")
+                    if is_wanted and not (way.candidate.is_reference or reason_to_skip(way)):
+                        yield way
+
+    native = [way for way in own() if machine.is_native(way.precision, way.device)]
+    shrunk = [
+        way
+        for way in own()
+        if not machine.is_native(way.precision, way.device)
+        and (way.candidate.name, way.candidate.mode) == ("native", modes[0])
+    ]
+    brought = [Variant(candidate, stock.device) for candidate in candidates]
+    return Ways(
+        quick=brought + [way for way in native if not way.candidate.runs_alone],
+        slow=[way for way in native if way.candidate.runs_alone],
+        emulated=shrunk,
+    )
+
+
+def effort(way: Variant) -> tuple[int, bool, bool]:
+    """Of ways that are as fast, the one with the least to install and to change is shipped."""
+    candidate = way.candidate
+    backend = len(BACKENDS) if candidate.is_brought else BACKENDS.index(candidate.name)
+    return backend, way.precision != "fp32", bool(candidate.plan and candidate.plan.keep_fp32)

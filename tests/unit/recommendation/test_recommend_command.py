@@ -1,0 +1,70 @@
+import json
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+import torch
+from test_recommend import SECONDS, clock, sensor  # noqa: F401
+
+from halfproof.cli import main
+from halfproof.record.files import load
+from halfproof.record.headline import status
+
+
+@pytest.fixture
+def case(clock, monkeypatch, tmp_path):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    case = sensor(clock, SECONDS | {torch.float16: 0.01}, scale=400)
+    monkeypatch.setattr("halfproof.cli.addresses.load_case", lambda address: case)
+    return case
+
+
+def test_the_json_is_a_results_file_whose_losers_do_not_fail_it(case, capsys, tmp_path):
+    assert main(["recommend", "m:case", "--backends", "native", "--json"]) == 0
+    (path := tmp_path / "results.json").write_text(capsys.readouterr().out)
+    stored = json.loads(path.read_text())
+    assert stored["recommendation"]["plan"]["keep_fp32"] == ["norm"]
+    assert "fail" in {row["verdict"] for row in stored["results"]}
+    assert status(load(path)) == ("pass", "Ship sensor as FP16 cast + 1 in FP32 on cpu.")
+
+
+@pytest.mark.parametrize(
+    ("precisions", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)]
+)
+def test_the_file_that_it_writes_runs_the_answer(case, precisions, dtype):
+    for _ in range(2):  # its own file may be replaced
+        assert main(["recommend", "m:case", "--precisions", precisions, "-o", "ship.py"]) == 0
+    model = runpy.run_path("ship.py")["prepare"](case.model)
+    readings, labels = case.data[0]
+    assert model.head.weight.dtype == dtype
+    assert torch.equal(model(readings).argmax(1), labels)
+
+
+def test_it_does_not_write_over_the_users_own_file(case, capsys, tmp_path):
+    (tmp_path / "model.py").write_text("mine = 1\n")
+    assert main(["recommend", "m:case", "-o", "model.py"]) == 2
+    assert "did not write it" in capsys.readouterr().err
+    assert (tmp_path / "model.py").read_text() == "mine = 1\n"
+
+
+def test_the_projects_limits_hold(case, capsys, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[[tool.halfproof.limits]]\nprecision = "fp16"\nmax-drop = 0.0001\n'
+    )
+    assert main(["recommend", "m:case", "--backends", "native"]) == 0
+    assert capsys.readouterr().out.startswith("Ship sensor as BF16 cast")
+
+
+def test_with_onednn_held_to_avx2_the_answer_is_fp32(tmp_path):
+    (tmp_path / "mlp.py").write_text(
+        "import torch, halfproof as hp\n"
+        "data = [(torch.randn(64, 256), None)]\n"
+        "case = hp.Case('mlp', torch.nn.Linear(256, 256), data, hp.Outputs())\n"
+    )
+    words = ["recommend", "mlp:case", "--backends", "native", "--json"]
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    command = [sys.executable, "-m", "halfproof", *words]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment)
+    assert json.loads(printed)["recommendation"]["precision"] == "fp32"
