@@ -13,7 +13,7 @@ from halfproof.candidates.audit import Audit
 from halfproof.candidates.variant import Variant
 from halfproof.check.memory import judge_memory, largest, measure_memory
 from halfproof.check.own_process import where_it_is_safe
-from halfproof.check.race import Pass, Stopwatch, race, time_alone
+from halfproof.check.race import Pass, Stopwatch, race, time_alone, unjudged
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.session import Session, open_session, reason_to_skip_case, result_fields
 from halfproof.check.share import judge_share
@@ -174,8 +174,9 @@ def _time(
         outcome = _both(outcome, baseline.candidate.name, over_stock)
         stock_samples = [seconds for seconds, _ in pairs]
     elif baseline is not stock:
-        alone = Stopwatch(pass_of(stock), stock.device)
-        stock_samples = time_alone(alone, _UNJUDGED_ROUNDS, budget / 5)
+        left = max(budget - sum(map(sum, pairs)), budget / 5)
+        stock_speedup, pairs = unjudged(race(pass_of(stock), own, stock.device, left))
+        stock_samples = [seconds for seconds, _ in pairs]
     fp32_samples = own_samples if candidate.precision == FP32 else baseline_samples
     rates = (units / median(s) for s in (stock_samples, fp32_samples, own_samples))
     return SpeedResult(

@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="for the speed check; default: PyTorch's")
     add("--budget", type=positive, default=60.0, help="seconds for timing; default: 60")
     add("--json", action="store_true", help="print the results as JSON, and nothing else")
+    add("-v", "--verbose", action="store_true", help="print every table in full")
 
     add = parser.add_argument_group("plans").add_argument
     add("--plan", metavar="FILE", help="keep the modules that this plan names in FP32")
@@ -77,6 +78,7 @@ def run(args: argparse.Namespace) -> int:
     from halfproof.diagnosis.diagnose import run_diagnosis
     from halfproof.hardware.machine import describe_machine
     from halfproof.progress import until_interrupted
+    from halfproof.report.brief import brief
     from halfproof.report.render import terminal
 
     settings, shard = find_settings(Path.cwd()), Shard.from_environment()
@@ -122,7 +124,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(to_json(document), end="")
     else:
-        print(terminal(document), *_shown(steps), sep="\n\n")
+        summary = terminal(document) if args.verbose else brief(document, explain=False)
+        print(*_shown(steps), summary, sep="\n\n")
     # Each diagnosis extends the plan of the one before, and the plan must serve every job.
     plans = {step.result.case: step.diagnosis.plan for step in steps if step.diagnosis}
     if args.save_plan and len(plans) == len(jobs) and all(plans.values()):

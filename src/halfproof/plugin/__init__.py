@@ -12,7 +12,7 @@ from halfproof.candidates import BACKENDS
 from halfproof.errors import describe_exit
 from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import PRECISIONS
-from halfproof.plugin.benchmarks import install_replay_timer
+from halfproof.plugin.benchmarks import Groups, for_its_table, install_replay_timer
 from halfproof.plugin.outputs import DEFAULT_FOLDER, IF_KILLED, RunFiles
 from halfproof.plugin.requirements import REQUIRABLE
 from halfproof.plugin.rows import RUN_PLUGIN, attach, has_trials
@@ -129,6 +129,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_itemcollected(item: pytest.Item) -> None:
     if item.get_closest_marker("halfproof") and item.config.pluginmanager.has_plugin("benchmark"):
         install_replay_timer(item)
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_benchmark_group_stats(config: pytest.Config) -> Generator[None, Groups, Groups]:
+    return for_its_table((yield), config.option)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist hands out the tests

@@ -3,6 +3,7 @@
 The samples are already taken. They are replayed to it through its `timer` option.
 """
 
+from argparse import Namespace
 from collections import deque
 from time import perf_counter
 from typing import Any
@@ -12,6 +13,9 @@ import pytest
 from halfproof.record.rows import OpResult, SpeedResult
 from halfproof.text import printable
 
+Groups = list[tuple[str | None, list[dict[str, Any]]]]
+
+_TABLE_OPTIONS = ("columns", "compare", "compare_fail", "histogram", "verbose")
 _readings: deque[float] = deque()
 
 
@@ -39,6 +43,18 @@ def publish(benchmark: Any, row: SpeedResult | OpResult) -> None:
         benchmark.pedantic(lambda: None, rounds=max(len(samples), 1))
     finally:
         _readings.clear()
+
+
+def for_its_table(groups: Groups, options: Namespace) -> Groups:
+    """halfproof's own tables have its rows, so they are left out unless that table is wanted."""
+    if options.verbose > 0 or any(getattr(options, f"benchmark_{name}") for name in _TABLE_OPTIONS):
+        return groups
+    kept = ((name, [each for each in group if not _is_a_row(each)]) for name, group in groups)
+    return [(name, group) for name, group in kept if group]
+
+
+def _is_a_row(benchmark: dict[str, Any]) -> bool:
+    return benchmark.get("extra_info", {}).keys() >= {"kind", "case", "verdict"}
 
 
 def _group(row: SpeedResult | OpResult) -> str:

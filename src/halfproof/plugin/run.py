@@ -140,14 +140,20 @@ class Reporter:
             if not self._abandoned:
                 self._abandon(error)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # after pytest's own short summary
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter
+    ) -> Generator[None, None, None]:
+        yield
         if self._final is not None:
+            from halfproof.report.brief import brief
             from halfproof.report.render import terminal
 
+            page, here = self._outputs.folder / "report.html", self._config.invocation_params.dir
+            page = page.relative_to(here) if page.is_relative_to(here) else page
+            show = terminal if self._config.option.verbose > 0 else brief
             terminalreporter.section("halfproof")
-            terminalreporter.line(terminal(self._final))
-            terminalreporter.line(printable(f"Report: {self._outputs.folder / 'report.html'}"))
+            terminalreporter.line(show(self._final, str(page)))
 
     def _save_rows(self) -> None:
         try:

@@ -40,12 +40,12 @@ def facts(advice: Recommendation) -> Iterator[tuple[str, str]]:
             yield "Accuracy", f"on {harm.case}, " * (len(advice.cases) > 1) + _harm(harm)
         threads = f", on {counted(advice.threads, 'thread')}" if advice.threads else ""
         yield "Speed", f"{speedup.value:.2f}x stock FP32 ({interval(speedup, '.2f')}){threads}."
-        stock = f"; stock FP32 has {_memory(advice.fp32_memory)}"
-        yield "Memory", f"{_memory(advice.memory)}{stock}."
+        stock = f"; stock FP32 has {memory_in_words(advice.fp32_memory)}"
+        yield "Memory", f"{memory_in_words(advice.memory)}{stock}."
     else:
-        yield "Memory", f"{_memory(advice.memory)}."
+        yield "Memory", f"{memory_in_words(advice.memory)}."
     if small := advice.smallest:
-        yield "Smaller", f"{name(small)} would only save memory: {_memory(small.memory)}."
+        yield "Smaller", f"{name(small)} would only save memory: {memory_in_words(small.memory)}."
 
 
 def losers(advice: Recommendation) -> Iterator[tuple[str, str]]:
@@ -81,7 +81,7 @@ def _harm(harm: Harm) -> str:
     return f"{harm.metric} goes from {harm.fp32:.5g} to {harm.value:.5g}{bound}{limit}."
 
 
-def _memory(memory: Memory | None) -> str:
+def memory_in_words(memory: Memory | None) -> str:
     if memory is None or memory.weights_bytes is None:
         return "not measured"
     peak = "" if memory.peak_bytes is None else f" and a peak of {size(memory.peak_bytes)}"

@@ -11,6 +11,7 @@ from halfproof.record.fields import About, Count, Finite, Stored
 from halfproof.record.median import bounds_of_median
 from halfproof.record.origin import Hardware, Stamp
 from halfproof.record.rows import (
+    BROUGHT,
     AccuracyResult,
     Key,
     Keyed,
@@ -142,7 +143,8 @@ def _timings(row: SpeedResult | OpResult) -> Iterator[tuple[str, Figure]]:
         return
     yield from _speedup("speedup", row.speedup)
     if isinstance(row, SpeedResult):
-        yield from _speedup("stock_speedup", row.stock_speedup)
+        if row.mode == BROUGHT:  # a backend's is from a short race, and its FP32 row has the rest
+            yield from _speedup("stock_speedup", row.stock_speedup)
         if row.throughput:
             yield "throughput", Figure(row.throughput.value)
     elif samples := row.samples:

@@ -253,13 +253,19 @@ class SpeedResult(Result):
         Speedup | None, About("Over the same backend's FP32, or the candidate's baseline.")
     ] = None
     stock_speedup: Annotated[
-        Speedup | None, About("Over stock FP32, for a candidate that has a baseline of its own.")
+        Speedup | None, About("Over stock FP32, where `speedup` is over another FP32.")
     ] = None
     memory: Memory | None = None
     fp32_memory: Annotated[Memory | None, About("Stock FP32's, on the same batches.")] = None
     memory_limit: Annotated[Count | None, About("The most that peak_bytes may be.")] = None
     samples: _Seconds = field(default=(), repr=False)
     baseline_samples: _Seconds = field(default=(), repr=False)
+
+    @property
+    def over_stock(self) -> Speedup | None:
+        """None where it was not raced against stock FP32."""
+        races_stock = self.backend == "native" or self.precision == "fp32" or self.mode == BROUGHT
+        return self.stock_speedup or (self.speedup if races_stock else None)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,8 @@ _METRIC_NAMES = {
     **{"f1": "F1 score", "ndcg": "nDCG", ERROR: "Relative error"},
     **{name: name.upper() for name in ("mae", "rmse", "wer", "kl")},
     **{name: name.capitalize() for name in ("accuracy", "precision", "recall", "perplexity")},
-    **{name: name.capitalize() for name in ("agreement", "overlap")},
+    **{name: name.capitalize() for name in ("agreement", "overlap", "ties")},
+    **{"same_top_token": "Same top token", "length_ratio": "Length ratio"},
 }
 
 

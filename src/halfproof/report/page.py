@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from halfproof.record import compare, shipping, words
+from halfproof.record import advice, compare, shipping, words
+from halfproof.record.answers import answers
 from halfproof.record.document import Document
 from halfproof.record.headline import status
 from halfproof.record.rows import ModelRow, TrainingResult
 from halfproof.record.runs import Runs
 from halfproof.record.verdicts import RED
+from halfproof.report import answers as answer_words
 from halfproof.report import operators, summary, tables
 from halfproof.text import printable_lines
 
@@ -31,6 +33,9 @@ def page(runs: Runs) -> str:
         trends={machine: _trends(history) for machine, history in runs.histories.items()},
         intervals=_intervals,
         training=_training,
+        advice=advice,
+        answers=answers,
+        said=answer_words,
         compare=compare,
         operators=operators,
         shipping=shipping,

@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 
 from halfproof.record.document import Document
 from halfproof.record.rows import (
+    BROUGHT,
     AccuracyResult,
     OpResult,
     Result,
@@ -171,7 +172,7 @@ def _drop(row: AccuracyResult) -> Iterator[_Mark]:
 
 def _speedups(row: SpeedResult) -> list[tuple[str, Speedup]]:
     """Each, with the words that tell it from the other."""
-    both = ("", row.speedup), (", over stock", row.stock_speedup)
+    both = ("", row.speedup), (", over stock", row.stock_speedup if row.mode == BROUGHT else None)
     return [(rival, speedup) for rival, speedup in both if speedup]
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from tabulate import tabulate
 
 from halfproof.record import compare
+from halfproof.record.answers import answers
 from halfproof.record.document import Document
 from halfproof.record.headline import status
 from halfproof.record.words import capped
+from halfproof.report import answers as words
 from halfproof.report import operators, summary, tables
+from halfproof.report.brief import answer_lines
 from halfproof.report.tables import Table
 from halfproof.text import printable
 
@@ -18,8 +21,8 @@ _MOST_REMARKS, _LONGEST_LINE = 8, 400
 _MOST_LINES, _MOST_DETAIL = 60, 30_000
 
 
-def terminal(document: Document, *, each_operator: bool = False) -> str:
-    """The summary comes last, where it stays on the screen."""
+def terminal(document: Document, report: str = "", *, each_operator: bool = False) -> str:
+    """Every table, at any width. The verdict comes last, where it stays on the screen."""
     rows, ops = operators.split(document.results)
     blocks = [terminal_lines(summary.setting(document))]
     blocks += map(terminal_table, tables.details(rows))
@@ -35,7 +38,9 @@ def terminal(document: Document, *, each_operator: bool = False) -> str:
     if rows:
         blocks.append(terminal_table(summary.overview(rows)))
     blocks.append(terminal_lines(_against_baseline(document)))
-    outcome = [summary.counts(document), *document.notes, *document.problems]
+    blocks.append("\n".join(answer_lines(answers(rows))))
+    where = [f"Report: {report}"] * bool(report)
+    outcome = [*document.notes, *document.problems, *where, summary.counts(document)]
     return "\n\n".join(filter(None, [*blocks, terminal_lines([*outcome, status(document)[1]])]))
 
 
@@ -64,8 +69,9 @@ def markdown(runs: Mapping[str, Document]) -> str:
         rows, _ = operators.split(document.results)
         blocks = [
             f"## halfproof: {_escaped(status(document)[1])}",
-            *_outcome(document, summary.overview(rows) if rows else None),
-            _folded("Speed and accuracy tables", tables.details(rows)),
+            *_outcome(document, words.table(answers(rows)) if rows else None),
+            _folded("Every way, and its tables", [summary.overview(rows), *tables.details(rows)])
+            * bool(rows),
         ]
     else:
         models = summary.merged_overview(runs)

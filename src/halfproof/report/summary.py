@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from halfproof.record.advice import memory_in_words
 from halfproof.record.document import Document
 from halfproof.record.origin import Machine
 from halfproof.record.rows import AccuracyResult, Result, SpeedResult, TrainingResult, of_kind
@@ -93,6 +94,10 @@ def step_speedup(configuration: Configuration) -> str:
 def speedups(row: SpeedResult) -> str:
     over_stock = f" ({row.stock_speedup.value:.2f}x over stock)" if row.stock_speedup else ""
     return f"{row.speedup.value:.2f}x{over_stock}" if row.speedup else ""
+
+
+def memory(row: SpeedResult) -> str:
+    return f"Memory: {memory_in_words(row.memory)}. Stock FP32: {memory_in_words(row.fp32_memory)}."
 
 
 def overview(rows: Sequence[Result]) -> Table:

@@ -15,7 +15,7 @@ from halfproof.record.rows import (
     TrainingResult,
     of_kind,
 )
-from halfproof.record.verdicts import RED
+from halfproof.record.verdicts import RED, Cause
 from halfproof.record.words import (
     TRAINING_ERRORS,
     configuration_of,
@@ -32,6 +32,7 @@ from halfproof.record.words import (
     title_of,
     verdict_of,
 )
+from halfproof.report.rates import reconciled
 
 _MOST_CLASSES, _MOST_MODULES = 200, 30
 
@@ -51,9 +52,18 @@ class Table:
             for column in range(len(self.headers))
         ]
 
+    def without(self, header: str) -> "Table":
+        """Drops the last column of that name, if there is one."""
+        last = max((i for i, each in enumerate(self.headers) if each == header), default=None)
+        cut = [
+            [cell for i, cell in enumerate(line) if i != last]
+            for line in (self.headers, *self.rows)
+        ]
+        return Table(self.title, cut[0], cut[1:])
+
 
 def details(rows: Sequence[Result]) -> Iterator[Table]:
-    for group in grouped(rows, lambda row: (row.case, row.precision, row.device)):
+    for group in grouped(reconciled(rows), lambda row: (row.case, row.precision, row.device)):
         title = title_of(group[0])
         timed = [(row, row.throughput) for row in of_kind(SpeedResult, group) if row.throughput]
         scored = [row for row in of_kind(AccuracyResult, group) if row.metrics]
@@ -132,20 +142,22 @@ def _diagnosis(diagnosis: DiagnosisRecord) -> Iterator[Table]:
 def _speed(title: str, timed: Sequence[tuple[SpeedResult, Throughput]]) -> Table:
     low = timed[0][0].precision.upper()
     is_low, races_stock = low != "FP32", any(row.stock_speedup for row, _ in timed)
+    on_few = all(row.cause == Cause.NO_HARDWARE for row, _ in timed)
+    subject = f"emulated speed on {timed[0][0].examples} examples" if on_few else "speed"
 
     def ratio(speedup: Speedup | None) -> list[str]:
         return [formatted(speedup.value if speedup else None, ".2f"), interval(speedup, ".2f")]
 
     lines = [
         [
-            f"FPS ({counted(row.threads, 'thread')})" if row.threads else "FPS",
+            _rate_name(row),
             configuration_of(row),
             *(
                 formatted(x, ".2f")
                 for x in [rates.native_fp32, rates.fp32, *[rates.value] * is_low]
             ),
             *ratio(row.speedup),
-            *ratio(row.stock_speedup) * races_stock,
+            *ratio(row.over_stock) * races_stock,
             formatted(row.speedup.limit if row.speedup else None, "g"),
             verdict_of(row),
         ]
@@ -154,7 +166,12 @@ def _speed(title: str, timed: Sequence[tuple[SpeedResult, Throughput]]) -> Table
     over_fp32 = f"{low}/FP32" if is_low else f"FP32/{'Baseline' if races_stock else 'Native'}"
     headers = ["", "Configuration", "Native FP32", "FP32", *[low] * is_low, over_fp32, "Interval"]
     headers += [f"{low}/Native", "Interval"] * races_stock
-    return Table(f"{title}: speed", [*headers, "Limit", "Verdict"], lines)
+    return Table(f"{title}: {subject}", [*headers, "Limit", "Verdict"], lines)
+
+
+def _rate_name(row: SpeedResult) -> str:
+    rate = "FPS" if row.unit == "examples" else f"{row.unit.capitalize()}/s"
+    return f"{rate} ({counted(row.threads, 'thread')})" if row.threads else rate
 
 
 def _accuracy(title: str, rows: Sequence[AccuracyResult]) -> Table:

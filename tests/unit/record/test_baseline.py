@@ -128,7 +128,7 @@ def test_a_new_metric_gets_five_nights_of_its_own(night):
 
 def test_the_speedup_over_stock_is_carried_and_compared(night):
     def over_stock(ratio):
-        return timed(stock_speedup=timed(ratio)["speedup"])
+        return timed(mode="candidate", stock_speedup=timed(ratio)["speedup"])
 
     night.settle(timed())
     night.settle(over_stock(3))

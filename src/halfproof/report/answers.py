@@ -1,0 +1,87 @@
+"""Each model's answer, in words."""
+
+from collections.abc import Iterable
+
+from halfproof.record.answers import Answer, deciding_race, is_proven
+from halfproof.record.rows import TRAINING
+from halfproof.record.shipping import Configuration
+from halfproof.record.verdicts import RED, Verdict
+from halfproof.record.words import configuration_of, counted, size
+from halfproof.report import summary
+from halfproof.report.tables import Table, without_empty_columns
+
+
+def model(answer: Answer) -> str:
+    first = answer.best.rows[0]
+    return first.case if first.device == "cpu" else f"{first.case} on {first.device}"
+
+
+def way(configuration: Configuration) -> str:
+    first = configuration.rows[0]
+    return f"{first.precision.upper()} {configuration_of(first)}"
+
+
+def decision(answer: Answer) -> str:
+    best, race = answer.best, deciding_race(answer.best)
+    doubt = f" ({summary.doubt(best)})" if summary.doubt(best) else ""
+    if is_proven(best):
+        return f"Ship {way(best)}{doubt}"
+    why = f"({best.cause}{', known' * best.is_known_failure})"
+    if best.verdict == Verdict.FAIL:
+        return f"{way(best)} fails {why}"
+    if best.verdict == Verdict.INCONCLUSIVE:
+        return f"{way(best)} is not proven {why}"
+    if best.verdict == Verdict.SKIPPED:
+        return f"{way(best)}: accuracy not judged"
+    safe = f"{way(best)} is safe{doubt}"
+    if red := next((row for row in best.rows if row.verdict in RED), None):
+        return f"{safe}, but did not pass its speed check ({red.cause})"
+    if race and race.verdict == Verdict.PASS and race.speedup:
+        return f"{safe}, but not proven faster"
+    return safe if best.rows[0].kind == TRAINING else f"{safe}; speed not judged"
+
+
+def colour(answer: Answer) -> Verdict:
+    """Green is for a way that is safe and has nothing left open."""
+    best = answer.best
+    is_settled = is_proven(best) or best.rows[0].kind == TRAINING
+    return best.verdict if is_settled or best.verdict in RED else Verdict.SKIPPED
+
+
+def speed(answer: Answer) -> str:
+    race = deciding_race(answer.best)
+    if race is None or race.verdict == Verdict.SKIPPED or not race.over_stock:
+        return summary.step_speedup(answer.best)
+    threads = f" on {counted(race.threads, 'thread')}" if race.threads else ""
+    return f"{race.over_stock.value:.2f}x stock FP32{threads}"
+
+
+def memory(answer: Answer) -> str:
+    race = deciding_race(answer.best)
+    if not (race and race.memory and race.fp32_memory):
+        return ""
+    own, fp32 = race.memory, race.fp32_memory
+    for name, before, after in (
+        ("peak", fp32.peak_bytes, own.peak_bytes),
+        ("weights", fp32.weights_bytes, own.weights_bytes),
+    ):
+        if before and after:
+            return f"{name} {size(before)} to {size(after)}"
+    return ""
+
+
+def code(answer: Answer) -> str:
+    return next((row.code for row in answer.best.rows if row.code), "")
+
+
+def others(answer: Answer) -> str:
+    """So that no red is hidden behind a green."""
+    count = len(answer.red)
+    return f"{counted(count, 'other way')} did not pass" if count else ""
+
+
+def table(found: Iterable[Answer]) -> Table:
+    columns = model, decision, speed, memory, code, others
+    lines = [[column(answer) for column in columns] for answer in found]
+    headers = ["Model", "Answer", "Speed", "Memory", "Judged as", ""]
+    return without_empty_columns(Table("Answers", headers, lines))
