@@ -32,7 +32,7 @@ def decision(answer: Answer) -> str:
     if best.verdict == Verdict.INCONCLUSIVE:
         return f"{way(best)} is not proven {why}"
     if best.verdict == Verdict.SKIPPED:
-        return f"{way(best)}: accuracy not judged"
+        return f"The accuracy of {way(best)} is not judged"
     safe = f"{way(best)} is safe{doubt}"
     if red := next((row for row in best.rows if row.verdict in RED), None):
         return f"{safe}, but did not pass its speed check ({red.cause})"

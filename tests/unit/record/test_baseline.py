@@ -130,7 +130,7 @@ def test_the_speedup_over_stock_is_carried_and_compared(night):
     def over_stock(ratio):
         return timed(mode="candidate", stock_speedup=timed(ratio)["speedup"])
 
-    night.settle(timed())
+    night.settle(timed(mode="candidate"))
     night.settle(over_stock(3))
     assert night(over_stock(2.8)) == []
     assert night(over_stock(2.5)) == ["speed-up"]

@@ -164,7 +164,9 @@ def test_a_baseline_fails_a_run_that_slowed_but_still_meets_its_limit(gate, pyte
     assert gate(HEALTHY, "--halfproof-baseline=last").ret == 0
     run = gate(HEALTHY.replace("0.015", "0.018"), "--halfproof-baseline=last/results.json")
     run.assert_outcomes(passed=2, deselected=4)
-    run.stdout.fnmatch_lines(["Flag, speed-up: *fell from 2.00x * to 1.67x *", "The gate fails."])
+    run.stdout.fnmatch_lines(
+        ["Flag, speed-up: *fell from 2.00x *", "*to 1.67x *", "The gate fails."]
+    )
     assert run.ret == 1
     for name in ("report.md", "report.html"):
         assert "fell from 2.00x" in (pytester.path / "halfproof-report" / name).read_text()

@@ -126,7 +126,10 @@ def test_a_bad_file_gets_one_clear_error(tmp_path, capsys, content, complaint):
         ({}, " must have the key kind"),
         (7, " must be an object"),
         ({"kind": "speed"}, " must have the key case"),
-        (scored(kind="memory"), " must have one of the kinds 'accuracy', 'speed', 'op'"),
+        (
+            scored(kind="memory"),
+            " must have one of the kinds 'accuracy', 'speed', 'training', 'op'",
+        ),
         (scored(verdict="green"), ".verdict must be 'fail', 'inconclusive', 'pass' or 'skipped'"),
         (scored(examples="12"), ".examples must be a valid integer"),
         (scored(warnings="one"), ".warnings must be a list"),
