@@ -1,6 +1,6 @@
 # Shapes on which cuDNN has regressed, or on which the layout or the padding matters.
 # They were collected by the authors of google/nvidia_libs_test. The labels are ours.
-# `algorithm` is the one that was slow. It is reported beside the kernel that ran.
+# `algorithm` is the one that was slow. An NVIDIA GPU runs it; elsewhere PyTorch chooses.
 
 # Slower from cuDNN 7.1.4 to 7.3.0, on Volta
 - {op: convolution, label: slow-in-7.3.0, input: [128, 56, 20, 20], filter: [160, 56, 5, 5], layout: NHWC, algorithm: FWD_ALGO_IMPLICIT_PRECOMP_GEMM}

@@ -7,7 +7,8 @@ import torch
 
 import halfproof as hp
 
-QUICK = (30, 37, 48)
+# Only the longest is too large for a GPU's cache.
+QUICK = (30, 37, 512 if torch.cuda.is_available() else 48)
 LENGTHS = (*range(30, 50), 64, 96, 128, 192, 256, 384, 512)
 
 

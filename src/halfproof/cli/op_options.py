@@ -16,8 +16,8 @@ def add_op_arguments(parser: argparse.ArgumentParser, precisions: str, seconds: 
     add(
         "file",
         metavar="FILE",
-        help="a .textproto of convolutions, rocblas-bench lines, a Tensile or halfproof .yaml; "
-        "or package.module:case, for the sizes that its model runs",
+        help="a .textproto of convolutions, rocblas-bench or hipblaslt-bench lines, a Tensile or "
+        "halfproof .yaml; or package.module:case, for the sizes that its model runs",
     )
     add(
         "--precision",

@@ -67,14 +67,16 @@ def _listing(ops: Sequence[Matmul]) -> Table:
 
 
 def _rows(ops: Sequence[Matmul], args: argparse.Namespace) -> Iterator[OpResult]:
-    from halfproof.operators.check import check_op, named_apart
+    from halfproof.hardware.devices import kind_of
+    from halfproof.operators.check import check_op, named_apart, repeated_on
     from halfproof.progress import progress_bar
 
     names = ("device", "threads", "min_speedup", "budget", "memory")
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += ["--disabled"] * args.disabled + ["--no-timing"] * args.no_timing
-    named = zip(ops, named_apart(ops), strict=True)
+    entries = zip(ops, named_apart(ops), repeated_on(kind_of(args.device), ops), strict=True)
+    named = [(listed, op) for listed, op, is_repeated in entries if not is_repeated]
     cases = list(product(named, args.precision or ["bf16"]))
     for (listed, op), precision in progress_bar("Operators", True, cases):
         result = check_op(op, precision, timed=not args.no_timing, **options)

@@ -1,6 +1,9 @@
 """`hp.gelu`: one operator for autograd and torch.compile, over the CPU and CUDA kernels."""
 
 import warnings
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -26,11 +29,20 @@ def gelu(x: Tensor, fast_math: bool = False, *, bias: Tensor | None = None) -> T
         raise UsageError(f"A bias of shape {list(bias.shape)} does not fit x's {list(x.shape)}.")
     if bias is not None and bias.device != x.device:
         raise UsageError(f"The bias is on {bias.device}, but x is on {x.device}.")
-    return _gelu(x, bias, fast_math)
+    if torch.compiler.is_compiling():
+        return _gelu(x, bias, fast_math)
+    # The operator's own autograd layer takes the host longer than the kernel takes a GPU.
+    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        return _Differentiable.apply(x, bias, fast_math)
+    return _without_autograd(x, bias, fast_math)
 
 
-@torch.library.custom_op("halfproof::gelu", mutates_args=())
-def _gelu(x: Tensor, bias: Tensor | None, fast_math: bool) -> Tensor:
+def _without_autograd(x: Tensor, bias: Tensor | None, fast_math: bool) -> Tensor:
+    with torch._C._AutoDispatchBelowAutograd():
+        return _gelu(x, bias, fast_math)
+
+
+def _forward_kernel(x: Tensor, bias: Tensor | None, fast_math: bool) -> Tensor:
     return _run(x, bias, None, fast_math)
 
 
@@ -39,15 +51,18 @@ def _gelu_backward(x: Tensor, bias: Tensor | None, upstream: Tensor, fast_math: 
     return _run(x, bias, upstream.to(x.dtype).contiguous(), fast_math)
 
 
+@cache
+def _triton_launch() -> Callable[..., Tensor] | None:
+    return import_module("halfproof.engine.gelu_triton").launch if find_spec("triton") else None
+
+
 def _run(x: Tensor, bias: Tensor | None, upstream: Tensor | None, fast_math: bool) -> Tensor:
     x, bias = x.contiguous(), None if bias is None else bias.float().contiguous()
-    if x.is_cuda and find_spec("triton"):
-        from halfproof.engine.gelu_triton import launch
-
+    if x.is_cuda and (launch := _triton_launch()):
         return launch(x, bias, upstream, fast_math)
     problem = library_problem() if x.is_cpu else f"it has no kernel for {x.device.type} here"
     if problem is None:
-        return torch.ops.halfproof.gelu_cpu(x, bias, upstream, fast_math)
+        return torch.ops.halfproof.gelu_cpu.default(x, bias, upstream, fast_math)
     warnings.warn(f"halfproof: stock GELU runs: {problem}", stacklevel=1)
     return _stock(x, bias, upstream)
 
@@ -82,6 +97,23 @@ def _backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
     return gradient, rows.sum(0, dtype=torch.float32).to(bias.dtype), None
 
 
-_gelu.register_fake(_like_x)
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, fast_math: bool) -> Tensor:
+        y = _without_autograd(x, bias, fast_math)
+        _remember(ctx, (x, bias, fast_math), y)
+        return y
+
+    backward = staticmethod(_backward)
+
+
+torch.library.define(
+    "halfproof::gelu",
+    "(Tensor x, Tensor? bias, bool fast_math) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+torch.library.impl("halfproof::gelu", "default", _forward_kernel)
+torch.library.register_fake("halfproof::gelu", _like_x)
+torch.library.register_autograd("halfproof::gelu", _backward, setup_context=_remember)
 _gelu_backward.register_fake(_like_x)
-_gelu.register_autograd(_backward, setup_context=_remember)
+_gelu = torch.ops.halfproof.gelu.default

@@ -1,6 +1,6 @@
 """GELU for CUDA. gelu.cpp explains the arithmetic."""
 
-from contextlib import nullcontext
+from functools import cache
 
 import torch
 import triton
@@ -42,6 +42,8 @@ def gelu_kernel(
         tanh = tl.inline_asm_elementwise(
             "tanh.approx.f32 $0, $1;", "=f,f", [u], dtype=tl.float32, is_pure=True, pack=1
         )
+        # Its error is bounded only by 2^-11, which the tails would multiply by up to 200.
+        tanh = tl.where(x < -4.0, -1.0, tl.where(x > 4.0, 1.0, tanh))
         gate = 0.5 + 0.5 * tanh
         rest = 0.5 - 0.5 * tanh
     else:
@@ -57,25 +59,28 @@ def gelu_kernel(
     tl.store(y_pointer + at, y.to(y_pointer.dtype.element_ty), inside)
 
 
+@cache
+def _has_tanh(gpu: int) -> bool:
+    return gpu >= 0 and not torch.version.hip and torch.cuda.get_device_capability(gpu) >= (7, 5)
+
+
 def launch(x: Tensor, bias: Tensor | None, upstream: Tensor | None, fast_math: bool) -> Tensor:
     """Takes contiguous tensors: on a GPU, or on the CPU under TRITON_INTERPRET=1."""
     y, count = torch.empty_like(x), x.numel()
     if not count:
         return y
-    has_tanh = (
-        x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device) >= (7, 5)
-    )
-    with torch.cuda.device(x.device) if x.is_cuda else nullcontext():
-        gelu_kernel[(triton.cdiv(count, BLOCK),)](
+    gpu = x.get_device()  # -1 for the CPU, at which torch.cuda.device does nothing
+    with torch.cuda.device(gpu):
+        gelu_kernel[((count + BLOCK - 1) // BLOCK,)](
             x,
             x if bias is None else bias,
             x if upstream is None else upstream,
             y,
             count,
-            count if bias is None else len(bias),
+            count if bias is None else bias.numel(),
             HAS_BIAS=bias is not None,
             BACKWARD=upstream is not None,
-            APPROXIMATE=fast_math and has_tanh,
+            APPROXIMATE=fast_math and _has_tanh(gpu),
             WIDE=count + BLOCK >= 2**31,
             BLOCK=BLOCK,
             num_warps=WARPS,

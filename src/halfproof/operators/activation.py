@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfproof.errors import UsageError, require_one_of
+from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators.ulps import ulp
 from halfproof.record.rows import Worst
@@ -29,6 +30,7 @@ class Finding:
 
     where: takes the inputs, in float64, and says which of them it covers.
     max_error: absolute, beyond what is always allowed. Infinity admits NaN too.
+    device: the only kind of device whose kernel has it.
     """
 
     reason: str
@@ -36,9 +38,14 @@ class Finding:
     where: Function
     max_error: float = math.inf
     precisions: Sequence[str] = ("bf16", "fp16")
+    device: str | None = None
 
     def __post_init__(self) -> None:
         require_one_of("direction", self.direction, ("forward", "backward"))
+        require_one_of("device", self.device or "cpu", DEVICES)
+
+    def applies(self, precision: str, device: torch.device) -> bool:
+        return precision in self.precisions and self.device in (None, device.type)
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Activation:
 
     backward: False for a function that has no gradient.
     needs_onednn: it runs only on a CPU for which oneDNN has the precision.
-    shape: of the input that it is timed on.
+    shape: of the input that it is timed on. By default, one that suits the device.
     rivals: other functions to time in turn with it, by name.
     """
 
@@ -58,10 +65,7 @@ class Activation:
     _: KW_ONLY
     backward: bool = True
     needs_onednn: bool = False
-    shape: tuple[int, ...] = (
-        56 * 32,
-        4096,
-    )  # 56 sequences of 32 tokens in BERT-large's feed-forward
+    shape: tuple[int, ...] | None = None
     rivals: Mapping[str, Function] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -88,7 +92,7 @@ def sweep(
     if (returned := found["forward"].dtype) != dtype:
         return Outcome(Cause.NOT_LOW_PRECISION, f"it returns {returned} for {dtype} inputs."), {}
 
-    known = [finding for finding in activation.known if precision in finding.precisions]
+    known = [finding for finding in activation.known if finding.applies(precision, device)]
     passes = [_Pass(name, x, found[name], exact[name].double()) for name in found]
     findings = [text for each in passes for text in each.excuse(known)]
     evidence = {

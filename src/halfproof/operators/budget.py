@@ -12,6 +12,7 @@ from halfproof.hardware.machine import DTYPES
 from halfproof.operators.convolution import ConvolutionRun
 from halfproof.operators.gemm import GemmRun
 from halfproof.operators.peak import peak
+from halfproof.operators.pinned import PinnedRun, is_pinned
 from halfproof.operators.shapes import Gemm, Matmul
 from halfproof.record.limits import require_positive
 from halfproof.record.verdicts import Cause, Outcome
@@ -25,7 +26,8 @@ Run = GemmRun | ConvolutionRun
 def allocate(op: Matmul, precision: str, device: torch.device) -> Run:
     if isinstance(op, Gemm):
         return GemmRun(op, DTYPES[precision], device)
-    return ConvolutionRun(op, DTYPES[precision], device)
+    kind = PinnedRun if is_pinned(op, device.type) else ConvolutionRun
+    return kind(op, DTYPES[precision], device)
 
 
 def gigabytes_held(op: Matmul, precision: str) -> float:
@@ -81,6 +83,7 @@ def estimate_seconds(op: Matmul, precision: str, device: torch.device, limit: fl
 
     Small batches are inefficient, so while the estimate is over the limit it tries larger ones.
     """
+    op = op.unpinned  # cuDNN may support an algorithm at one batch size and not at another
     rehearsal = op.cut_to(_FIRST_REHEARSAL)
     while True:
         if rehearsal.flops > _LARGE_REHEARSAL:
@@ -89,7 +92,11 @@ def estimate_seconds(op: Matmul, precision: str, device: torch.device, limit: fl
                 return at_best
         elif rehearsal is op:
             return 0.0
-        seconds = Stopwatch(allocate(rehearsal, precision, device), device).warm_up()
+        stopwatch = Stopwatch(allocate(rehearsal, precision, device), device)
+        if device.type != "cpu":
+            stopwatch.sample()  # loading a GPU's libraries takes seconds, and must not be scaled up
+        seconds = stopwatch.warm_up()
+        del stopwatch  # and with it the operands
         estimate = seconds * op.flops / rehearsal.flops
         rehearsal = op.cut_to(rehearsal.flops * _GROWTH)
         if estimate <= limit or seconds * _GROWTH > limit / 20 or rehearsal is op:

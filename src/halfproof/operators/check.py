@@ -4,11 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from halfproof.candidates.variant import Variant
 from halfproof.check.session import reason_to_skip
@@ -17,10 +15,16 @@ from halfproof.hardware import machine
 from halfproof.hardware.precision import DEFAULT_PRECISIONS
 from halfproof.hardware.switches import pin_true_fp32, state_preserved
 from halfproof.operators.activation import Activation, sweep
-from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS, Budget, Run, allocate
+from halfproof.operators.budget import (
+    DEFAULT_GIGABYTES,
+    DEFAULT_SECONDS,
+    Budget,
+)
+from halfproof.operators.check_matmul import check_matmul
+from halfproof.operators.check_pinned import check_pinned
+from halfproof.operators.pinned import departures, is_pinned
 from halfproof.operators.shapes import Convolution, Gemm, Matmul
-from halfproof.operators.speed import Judged, time_activation, time_matmul
-from halfproof.operators.sums import judge_sums
+from halfproof.operators.speed import Judged, time_activation, with_speed
 from halfproof.record.limits import require_positive
 from halfproof.record.rows import OpResult
 from halfproof.record.verdicts import Cause, Outcome
@@ -55,17 +59,20 @@ def check_op(
     )
     outcome, evidence = reason_to_skip_op(op, variant), dict[str, Any]()
     if outcome is None:
-        with pinned(variant):
+        with fp32_sums(variant):
             threads = torch.get_num_threads() if timed else None
             try:
                 if isinstance(op, Activation):
                     outcome, evidence = _check_activation(op, variant, spending, timed, min_speedup)
+                elif isinstance(op, Convolution) and is_pinned(op, variant.device_type):
+                    outcome, evidence = check_pinned(op, variant, spending, timed, min_speedup)
                 else:
-                    outcome, evidence = _check_matmul(op, variant, spending, timed, min_speedup)
+                    outcome, evidence = check_matmul(op, variant, spending, timed, min_speedup)
             except RuntimeError as error:
                 outcome = Outcome(Cause.ERROR, f"it raised {error}")
     if not isinstance(op, Activation):
-        evidence |= {"shape": op.to_dict(), "warnings": op.notes}
+        warnings = tuple(departures(op, precision, variant.device_type))
+        evidence |= {"shape": op.to_dict(), "warnings": warnings}
     return OpResult(
         op="activation" if isinstance(op, Activation) else op.op,
         case=op.name,
@@ -92,6 +99,19 @@ def named_apart(ops: Iterable[Op]) -> list[Op]:
     return renamed
 
 
+def repeated_on(device_type: str, ops: Iterable[Op]) -> list[bool]:
+    """For each, whether it differs from an earlier one only in a pin that cannot apply there."""
+    seen, repeated = set[Matmul](), []
+    for op in ops:
+        if isinstance(op, Convolution) and op.algorithm and not is_pinned(op, device_type):
+            work = replace(op.unpinned, label="", listed_type=None)
+            repeated.append(work in seen)
+            seen.add(work)
+        else:
+            repeated.append(False)
+    return repeated
+
+
 def reason_to_skip_op(op: Op, variant: Variant) -> Outcome | None:
     if skipped := reason_to_skip(variant):
         return skipped
@@ -107,7 +127,7 @@ def reason_to_skip_op(op: Op, variant: Variant) -> Outcome | None:
 
 
 @contextmanager
-def pinned(variant: Variant) -> Iterator[None]:
+def fp32_sums(variant: Variant) -> Iterator[None]:
     """True FP32, and FP32 sums throughout: by default cuBLAS may add partial sums in 16 bits."""
     matmul = torch.backends.cuda.matmul
     switches = [f"allow_{name}_reduced_precision_reduction" for name in ("bf16", "fp16")]
@@ -123,25 +143,6 @@ def pinned(variant: Variant) -> Iterator[None]:
                 setattr(matmul, switch, value)
 
 
-def judge_output(run: Run, output: Tensor, kernel: str = "") -> Judged:
-    if output.dtype != run.dtype:
-        return Outcome(Cause.NOT_LOW_PRECISION, f"it returns {output.dtype}, not {run.dtype}."), {}
-    if not all(end.isfinite() for end in (output.amin(), output.amax())):
-        count = int((~output.isfinite()).sum())
-        return Outcome(Cause.NONFINITE, f"{count:,} of {output.numel():,} are not finite."), {}
-    sums, findings = run.sums(output), []
-    outcome, worst = judge_sums(sums, run.dtype)
-    if outcome.cause and (roundings := run.known_roundings(kernel)):
-        outcome, _ = judge_sums(sums, run.dtype, roundings)
-        if outcome.cause is None:
-            findings.append(
-                f"{kernel} keeps its running total in 16 bits over {roundings:,} steps, and is "
-                f"off by up to {worst.ulps:.3g} ulps"
-            )
-    direction = run.op.direction if isinstance(run.op, Convolution) else "forward"
-    return outcome, {"errors": {direction: worst}, "findings": tuple(findings)}
-
-
 def _check_activation(
     op: Activation, variant: Variant, budget: Budget, timed: bool, min_speedup: float | None
 ) -> Judged:
@@ -149,27 +150,4 @@ def _check_activation(
     outcome, evidence = sweep(op, variant.precision, device)
     if outcome.cause or not timed:
         return outcome, evidence
-    return _both((outcome, evidence), time_activation(op, variant, budget, min_speedup))
-
-
-def _check_matmul(
-    op: Matmul, variant: Variant, budget: Budget, timed: bool, min_speedup: float | None
-) -> Judged:
-    device = torch.device(variant.device)
-    if refusal := budget.refusal(op, variant.precision, device):
-        return refusal, {}
-    run = allocate(op, variant.precision, device)
-    start = perf_counter()
-    output, kernel = run.run_and_name()
-    seconds = perf_counter() - start
-    outcome, evidence = judge_output(run, output, kernel)
-    evidence["kernel"] = kernel
-    del output
-    if outcome.cause or not timed:
-        return outcome, evidence
-    return _both((outcome, evidence), time_matmul(run, seconds, variant, budget, min_speedup))
-
-
-def _both(accuracy: Judged, speed: Judged) -> Judged:
-    reason = f"{accuracy[0].reason} {speed[0].reason[:1].upper()}{speed[0].reason[1:]}"
-    return replace(speed[0], reason=reason), accuracy[1] | speed[1]
+    return with_speed((outcome, evidence), time_activation(op, variant, budget, min_speedup))

@@ -1,5 +1,6 @@
 """A convolution's operands, its call into PyTorch, and its float64 reference."""
 
+import re
 from itertools import product
 from math import prod
 from typing import Any
@@ -12,11 +13,16 @@ from halfproof.operators.kernel_names import run_and_name
 from halfproof.operators.operands import RESULT_COPIES, filled, sample_sizes, spread, take
 from halfproof.operators.shapes import Convolution
 from halfproof.operators.sums import Sums
+from halfproof.operators.ulps import ulp
 
 # Of three tensors, each direction computes one from the other two. Their leading axes are the
 # batch (n), the group (g), and within a group the input (c) and output (k) channels.
 _AXES = {"x": "ngc", "weight": "gkc", "y": "ngk"}
-_RESULT = {"forward": "y", "backward-data": "x", "backward-filter": "weight"}
+RESULT = {"forward": "y", "backward-data": "x", "backward-filter": "weight"}
+# PyTorch's own CPU kernels, and those of cuDNN's that add partial sums with atomics.
+_ADDS_INTO_RESULT = re.compile(
+    r"^PyTorch Slow|BWD_DATA_ALGO_0|BWD_FILTER_ALGO_[03]|wgrad_alg0|dgrad_engine"
+)
 
 
 class ConvolutionRun:
@@ -24,12 +30,13 @@ class ConvolutionRun:
 
     def __init__(self, op: Convolution, dtype: torch.dtype, device: torch.device) -> None:
         def tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-            stored = (shape[0], *shape[2:], shape[1]) if op.layout == "NHWC" else shape
-            if name == _RESULT[op.direction]:  # only its shape and layout are read
+            channels_last = self.layouts(op)[name] == "NHWC"
+            stored = (shape[0], *shape[2:], shape[1]) if channels_last else shape
+            if name == RESULT[op.direction] and not op.beta:  # only its shape and layout are read
                 values = torch.empty(stored, dtype=dtype, device=device)
             else:
                 values = filled(stored, dtype, device, seed, op.values)
-            return values.movedim(-1, 1) if op.layout == "NHWC" else values
+            return values.movedim(-1, 1) if channels_last else values
 
         self.op, self.dtype, self.device = op, dtype, device
         self.tensors = {
@@ -42,8 +49,13 @@ class ConvolutionRun:
         self._geometry = op.stride, op.pad, op.dilation, False, [0] * len(op.pad), op.groups
 
     @staticmethod
+    def layouts(op: Convolution) -> dict[str, str]:
+        return dict.fromkeys(_AXES, op.layout)
+
+    @staticmethod
     def elements_held(op: Convolution) -> int:
         copies = 2 if op.layout == "NCHW" else 1  # oneDNN copies those into its own layout
+        copies += 4 * _blends(op)  # two FP32 copies of the result
         return op.elements * copies + 2 * prod(op.filter)
 
     @staticmethod
@@ -51,6 +63,15 @@ class ConvolutionRun:
         return _reference_cost(op, _sample_counts(op))[1]
 
     def __call__(self) -> Tensor:
+        op, result = self.op, self._convolved()
+        if not _blends(op):
+            return result
+        blended = result.to(torch.promote_types(self.dtype, torch.float32)).mul_(op.alpha)
+        if op.beta:
+            blended.add_(self.tensors[RESULT[op.direction]], alpha=op.beta)
+        return blended.to(self.dtype)
+
+    def _convolved(self) -> Tensor:
         x, y, direction = self.tensors["x"], self.tensors["y"], self.op.direction
         if direction == "forward":
             return torch.convolution(x, self._weight, None, *self._geometry)
@@ -69,14 +90,14 @@ class ConvolutionRun:
         return result, kernels or backend.name
 
     def known_roundings(self, kernel: str) -> int:
-        """PyTorch's own kernels keep a gradient's running total in the output's dtype."""
-        if self.dtype == torch.float32 or not kernel.startswith("PyTorch Slow"):
+        """Some kernels keep a gradient's running total in the output's dtype."""
+        if self.dtype == torch.float32 or not _ADDS_INTO_RESULT.search(kernel):
             return 0
         steps = {"backward-data": prod(self.op.filter[2:]), "backward-filter": self.op.input[0]}
         return steps.get(self.op.direction, 0)
 
     def sums(self, result: Tensor) -> Sums:
-        op, wanted = self.op, _RESULT[self.op.direction]
+        op, wanted = self.op, RESULT[self.op.direction]
         sizes, counts = _sizes(op), _sample_counts(op)
         places = {axis: spread(sizes[axis], count) for axis, count in counts.items()}
 
@@ -88,18 +109,28 @@ class ConvolutionRun:
         operands = {name: sampled(name, t) for name, t in self.tensors.items() if name != wanted}
         squares = {name: tensor**2 for name, tensor in operands.items()}
         (summed,) = sizes.keys() - counts.keys()
+        exact = _by_taps(op, operands | {wanted: torch.zeros_like(found)})
+        squared = _by_taps(op, squares | {wanted: torch.zeros_like(found)})
+        added = op.beta * sampled(wanted, self.tensors[wanted]) if op.beta else 0
+        terms = sizes[summed] * prod((op.output if wanted == "weight" else op.filter)[2:])
         return Sums(
             found=found,
-            exact=_by_taps(op, operands | {wanted: torch.zeros_like(found)}),
-            norm=_by_taps(op, squares | {wanted: torch.zeros_like(found)}).sqrt(),
-            terms=sizes[summed] * prod((op.output if wanted == "weight" else op.filter)[2:]),
+            exact=op.alpha * exact + added,
+            norm=(op.alpha**2 * squared + added**2).sqrt(),
+            terms=terms,
             places=[places[axis] for axis in _AXES[wanted]],
             axes=", ".join([*_AXES[wanted], "..."]),
             equal_terms=op.values[0] == op.values[1],
+            signs_balance=op.values[0] == -op.values[1],
+            blend_error=abs(op.alpha) * ulp(exact, self.dtype) / 2 if _blends(op) else 0.0,
         )
 
     def _flipped(self, weight: Tensor) -> Tensor:
         return weight.flip(list(range(2, weight.dim()))) if self.op.flip else weight
+
+
+def _blends(op: Convolution) -> bool:
+    return (op.alpha, op.beta) != (1, 0)
 
 
 def _by_taps(op: Convolution, tensors: dict[str, Tensor]) -> Tensor:
@@ -117,7 +148,7 @@ def _by_taps(op: Convolution, tensors: dict[str, Tensor]) -> Tensor:
         else:
             weight += torch.einsum("ngk...,ngc...->gkc", y, window)
     unpadded = _at(x, [slice(p, p + size) for p, size in zip(op.pad, op.input[2:], strict=True)])
-    return (tensors | {"x": unpadded})[_RESULT[op.direction]]
+    return (tensors | {"x": unpadded})[RESULT[op.direction]]
 
 
 def _at(tensor: Tensor, trailing: list[Any]) -> Tensor:
@@ -130,7 +161,7 @@ def _sizes(op: Convolution) -> dict[str, int]:
 
 def _sample_counts(op: Convolution) -> dict[str, int]:
     """How many to check along each leading axis of the result. Every position is checked."""
-    free = {axis: _sizes(op)[axis] for axis in _AXES[_RESULT[op.direction]]}
+    free = {axis: _sizes(op)[axis] for axis in _AXES[RESULT[op.direction]]}
     return sample_sizes(free, lambda **counts: _reference_cost(op, counts))
 
 
@@ -141,5 +172,5 @@ def _reference_cost(op: Convolution, counts: dict[str, int]) -> tuple[int, int]:
     # Each tap also copies a window, which costs about as much as 8 more channels.
     work = n * g * (k + 8) * (c + 8) * positions * taps
     elements = {"x": n * c * padded, "weight": k * c * taps, "y": n * k * positions}
-    elements[_RESULT[op.direction]] *= RESULT_COPIES
+    elements[RESULT[op.direction]] *= RESULT_COPIES
     return work, g * sum(elements.values())

@@ -1,6 +1,7 @@
 """Finds out which kernels a call ran."""
 
 import os
+import re
 import tempfile
 from collections.abc import Callable
 
@@ -8,17 +9,22 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from halfproof.record.rows import NEXT_KERNEL
+
 _PRODUCTS = ("convolution", "matmul", "inner_product")
+_DECORATION = re.compile(r"^void |(?<=\S)\([^()]*\)$")  # a C++ kernel's result and parameters
 
 
 def run_and_name(call: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, str]:
-    """The name is empty if neither oneDNN nor a GPU did the work."""
+    """A GPU's kernels come longest first. It is empty if neither oneDNN nor a GPU did the work."""
     if device.type == "cuda":
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             result = call()
             torch.cuda.synchronize(device)
         kernels = [e for e in profiler.events() or () if e.device_type.name == "CUDA"]
-        return result, max(kernels, key=lambda e: e.device_time_total).name if kernels else ""
+        kernels.sort(key=lambda kernel: -kernel.device_time_total)
+        names = dict.fromkeys(_DECORATION.sub("", kernel.name) for kernel in kernels)
+        return result, NEXT_KERNEL.join(names)
     if not torch.backends.mkldnn.is_available():
         return call(), ""
 

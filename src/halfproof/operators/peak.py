@@ -6,13 +6,14 @@ from functools import cache, partial
 
 import torch
 
-from halfproof.check.race import Call, best_times
+from halfproof.check.race import Call
 from halfproof.engine.algorithms import ALGORITHMS
 from halfproof.hardware import machine
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators.gemm import GemmRun
 from halfproof.operators.operands import filled
 from halfproof.operators.shapes import Gemm, Matmul
+from halfproof.operators.timing import best_kernel_times
 
 # Sizes that suit the libraries: long sums, whole tiles, and an output that stays in the cache.
 _SIZES = {
@@ -57,7 +58,7 @@ def _peak(precision: str, device: torch.device, threads: int) -> Peak:
                 call = partial(ALGORITHMS[device.type][name](run.weight[0], None, n), run.x[0])
                 call()
                 products[call] = run.op.flops
-    times = best_times(list(products), device, _SECONDS)
+    times = best_kernel_times(list(products), device, _SECONDS)
     return max(map(Peak, products, products.values(), times), key=lambda each: each.rate)
 
 
@@ -65,4 +66,4 @@ def _peak(precision: str, device: torch.device, threads: int) -> Peak:
 def _bandwidth(device: torch.device, threads: int) -> float:
     source = filled([_COPY_BYTES // 4], torch.float32, device, seed=0)
     copy = partial(torch.zeros_like(source).copy_, source)
-    return 2 * _COPY_BYTES / best_times([copy], device, _SECONDS)[0]
+    return 2 * _COPY_BYTES / best_kernel_times([copy], device, _SECONDS)[0]

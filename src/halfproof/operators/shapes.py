@@ -8,6 +8,22 @@ from halfproof.errors import UsageError, require_one_of
 
 DIRECTIONS = ("forward", "backward-data", "backward-filter")
 LAYOUTS = ("NCHW", "NHWC")
+MATH_TYPES = ("DEFAULT_MATH", "TENSOR_OP_MATH")
+_TRANSFORMS = "FFT FFT_TILING WINOGRAD WINOGRAD_NONFUSED"
+# In the order of cuDNN's numbers for them.
+CUDNN_ALGORITHMS = {
+    direction: tuple(f"{prefix}_ALGO_{name}" for name in names.split())
+    for direction, prefix, names in (
+        ("forward", "FWD", f"IMPLICIT_GEMM IMPLICIT_PRECOMP_GEMM GEMM DIRECT {_TRANSFORMS}"),
+        ("backward-data", "BWD_DATA", f"0 1 {_TRANSFORMS}"),
+        ("backward-filter", "BWD_FILTER", "0 1 FFT 3 WINOGRAD WINOGRAD_NONFUSED FFT_TILING"),
+    )
+}
+SEARCHES = ("all", "find")  # every algorithm that cuDNN supports, and the fastest of them
+_CUDNN_FIELDS = (
+    *("algorithm", "math_type", "compute_type"),
+    *("filter_layout", "output_layout", "workspace_limit"),
+)
 _LARGEST_SIZE = 2**31 - 1  # as in cuDNN and rocBLAS
 
 
@@ -31,6 +47,11 @@ class Shape:
 
     def _halved(self) -> Self:
         raise NotImplementedError
+
+    @property
+    def unpinned(self) -> Self:
+        """What is left of it when PyTorch chooses the kernel."""
+        return self
 
     @property
     def name(self) -> str:
@@ -69,8 +90,7 @@ class Gemm(Shape):
         for name in ("m", "n", "k", "batch"):
             _require_sizes(name, getattr(self, name))
         require_one_of("transpose", self.transpose, ("NN", "NT", "TN", "TT"))
-        if not (math.isfinite(self.alpha) and math.isfinite(self.beta)):
-            raise UsageError(f"alpha and beta must be finite, not {self.alpha} and {self.beta}.")
+        _require_finite(self.alpha, self.beta)
 
     @property
     def flops(self) -> int:
@@ -97,7 +117,10 @@ class Gemm(Shape):
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution(Shape):
-    """Whatever the layout, `input` is [N, C, ...] and `filter` is [K, C / groups, ...]."""
+    """`result = alpha convolution + beta result`, in one of three directions.
+
+    Whatever the layout, `input` is [N, C, ...] and `filter` is [K, C / groups, ...].
+    """
 
     op = "convolution"
 
@@ -110,8 +133,17 @@ class Convolution(Shape):
     direction: str = "forward"
     layout: str = "NCHW"
     flip: bool = False  # a true convolution, where PyTorch's is a cross-correlation
-    algorithm: str | None = None  # asked for. PyTorch cannot pin one
     values: tuple[float, ...] = (-1.0, 1.0)  # the operands' lowest and highest
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    # The rest are cuDNN's, and apply only where an algorithm is pinned.
+    algorithm: str | None = None
+    math_type: str = "TENSOR_OP_MATH"
+    compute_type: str = "fp32"
+    filter_layout: str | None = None  # if it is not the input's
+    output_layout: str | None = None
+    workspace_limit: int | None = None  # in bytes
 
     def __post_init__(self) -> None:
         rank = len(self.input) - 2
@@ -129,7 +161,16 @@ class Convolution(Shape):
         _require_sizes("A dimension", *self.input, *self.filter)
         _require_sizes("groups", self.groups)
         require_one_of("direction", self.direction, DIRECTIONS)
-        require_one_of("layout", self.layout, LAYOUTS)
+        for layout in (self.layout, *filter(None, (self.filter_layout, self.output_layout))):
+            require_one_of("layout", layout, LAYOUTS)
+        if self.algorithm is not None:
+            known = (*CUDNN_ALGORITHMS[self.direction], *SEARCHES)
+            require_one_of(f"{self.direction} algorithm", self.algorithm, known)
+        require_one_of("math_type", self.math_type, MATH_TYPES)
+        require_one_of("compute_type", self.compute_type, ("fp32", "fp16", "fp64", "int32"))
+        if (self.workspace_limit or 0) < 0:
+            raise UsageError(f"workspace_limit must be 0 or more, not {self.workspace_limit}.")
+        _require_finite(self.alpha, self.beta)
         if self.input[1] != self.filter[1] * self.groups or self.filter[0] % self.groups:
             raise UsageError(
                 f"The filter {list(self.filter)} does not fit {self.input[1]} input channels "
@@ -166,6 +207,10 @@ class Convolution(Shape):
         words += ["groups", str(self.groups)] * (self.groups > 1)
         return " ".join(words + ["flipped"] * self.flip)
 
+    @property
+    def unpinned(self) -> Self:
+        return replace(self, **{name: getattr(Convolution, name) for name in _CUDNN_FIELDS})
+
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"output": self.output}
 
@@ -180,6 +225,11 @@ def _require_sizes(name: str, *sizes: int, least: int = 1) -> None:
     for size in sizes:
         if not least <= size <= _LARGEST_SIZE:
             raise UsageError(f"{name} must be from {least} to {_LARGEST_SIZE:,}, not {size}.")
+
+
+def _require_finite(alpha: float, beta: float) -> None:
+    if not (math.isfinite(alpha) and math.isfinite(beta)):
+        raise UsageError(f"alpha and beta must be finite, not {alpha} and {beta}.")
 
 
 def _half(size: int) -> int:

@@ -1,4 +1,4 @@
-"""PyTorch's activations and our GELU, their references, and their CPU kernels' known faults."""
+"""PyTorch's activations and our GELU, their references, and their kernels' known faults."""
 
 import math
 from collections.abc import Mapping
@@ -46,11 +46,12 @@ def _beyond(size: float) -> Function:
     return lambda x: x.abs() >= size
 
 
-def _from_rounded_output(where: Function, epsilons: float) -> list[Finding]:
-    reason = "the gradient starts from the rounded output"
+def _in_epsilons(
+    reason: str, where: Function, epsilons: float, device: str | None = None
+) -> list[Finding]:
+    sizes = {name: epsilons * torch.finfo(DTYPES[name]).eps for name in ("bf16", "fp16")}
     return [
-        Finding(reason, "backward", where, epsilons * torch.finfo(DTYPES[name]).eps, [name])
-        for name in ("bf16", "fp16")
+        Finding(reason, "backward", where, size, [name], device) for name, size in sizes.items()
     ]
 
 
@@ -63,6 +64,8 @@ def _overflows(what: str, direction: str, where: Function) -> Finding:
 
 
 _FLUSHED = "oneDNN flushes subnormals to zero"
+_FROM_OUTPUT = "the gradient starts from the rounded output"
+_STEPS = "each step of the gradient rounds to 16 bits"
 _CANCELS = "the formula cancels in FP32"
 _NAN_FORWARD = Finding("infinity times zero", "forward", torch.isneginf)
 _NAN_AT_INFINITY = [_NAN_FORWARD, Finding("infinity times zero", "backward", torch.isinf)]
@@ -90,10 +93,17 @@ _GELU_TANH = [
 _SIGMOID = [
     _exp_overflows("forward"),
     _exp_overflows("backward"),
-    *_from_rounded_output(_beyond(2.0**-9), epsilons=0.5),
+    *_in_epsilons(_FROM_OUTPUT, _beyond(2.0**-9), 0.5),
     Finding("each step rounds to FP16", "backward", _between(-(2**-9), 2**-9), 2**-11, ["fp16"]),
+    # CUDA's dy (1 - y) y also rounds its first product, by up to eps / 4.
+    *_in_epsilons(_STEPS, _beyond(0), 0.75, "cuda"),
 ]
-_TANH = _from_rounded_output(_beyond(2.0**-5), epsilons=1)
+# CUDA's dy (1 - y y) rounds y y and 1 - y y too. Near 0 only the last counts, as eps / 4.
+_TANH = [
+    *_in_epsilons(_FROM_OUTPUT, _beyond(2.0**-5), 1),
+    *_in_epsilons(_STEPS, _beyond(2.0**-5), 1.5, "cuda"),
+    *_in_epsilons(_STEPS, _between(-(2**-5), 2**-5), 0.51, "cuda"),
+]
 _SILU = [
     *_NAN_AT_INFINITY,
     _exp_overflows("forward"),
@@ -115,6 +125,7 @@ _OWN_GELU = [
     Finding(_CANCELS, "backward", _between(-0.8, -0.7), 1e-7),  # the gradient is 0 at -0.75
 ]
 _ROUGH = "fast math has a rougher exponential and reciprocal"
+_ROUGH_TANH = "fast math has a rougher tanh"
 _OWN_FAST_GELU = [
     *_OWN_GELU,
     Finding(
@@ -122,6 +133,10 @@ _OWN_FAST_GELU = [
     ),
     Finding(_ROUGH, "forward", _between(-10, 6), 2e-4),
     Finding(_ROUGH, "backward", _between(-10, 6), 3e-4),
+    # tanh.approx.f32 is within 2^-11, and serves up to |x| = 4. Past that, tanh is taken as 1.
+    Finding(_ROUGH_TANH, "forward", _between(-4, 4), 1e-3, device="cuda"),
+    Finding(_ROUGH_TANH, "backward", _between(-4, 4), 0.0104, device="cuda"),
+    Finding(_ROUGH_TANH, "backward", _between(-10, 6), 8e-4, device="cuda"),
 ]
 
 ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(

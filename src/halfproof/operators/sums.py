@@ -15,7 +15,7 @@ from halfproof.record.verdicts import Cause, Outcome
 # reach, and still a thousand times under what 16-bit sums do.
 _MARGIN = 8
 # Many 16-bit roundings would excuse anything, even zeros. Past this share, the result is wrong.
-_MOST_ERROR = 1 / 8
+MOST_ERROR = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,13 @@ class Sums:
     places: Sequence[Tensor | None]  # along the leading axes, as `take` was given them
     axes: str
     equal_terms: bool = False  # then the roundings are not independent, and may all add up
+    signs_balance: bool = True  # whether a term is as likely to be negative as positive
+    total_dtype: torch.dtype = torch.float32
+    blend_error: Tensor | float = 0.0  # from rounding the sum before alpha and beta apply
 
     def accumulation_error(self, dtype: torch.dtype, roundings: int) -> Tensor:
         growth = _MARGIN * math.sqrt(roundings) + roundings * self.equal_terms / 2
-        return min(growth * torch.finfo(dtype).eps / 2, _MOST_ERROR) * (
-            self.norm + self.exact.abs()
-        )
+        return min(growth * torch.finfo(dtype).eps / 2, MOST_ERROR) * (self.norm + self.exact.abs())
 
     def where(self, flat: int) -> str:
         index = [int(i) for i in torch.unravel_index(torch.tensor(flat), self.exact.shape)]
@@ -43,10 +44,12 @@ class Sums:
         return f"[{self.axes}] = {index}"
 
 
-def judge_sums(sums: Sums, dtype: torch.dtype, low_roundings: int = 0) -> tuple[Outcome, Worst]:
-    """Allows FP32 accumulation and one rounding of the output, and `low_roundings` in the dtype."""
-    accumulation = sums.accumulation_error(torch.float32, sums.terms)
-    accumulation += sums.accumulation_error(dtype, low_roundings)
+def judge_sums(
+    sums: Sums, dtype: torch.dtype, extra_error: Tensor | float = 0.0
+) -> tuple[Outcome, Worst]:
+    """Allows the roundings of the running total, one of the output, and `extra_error`."""
+    accumulation = sums.accumulation_error(sums.total_dtype, sums.terms)
+    accumulation += sums.blend_error + extra_error
     allowed = accumulation + ulp(sums.exact.abs() + accumulation, dtype) / 2
     error = (sums.found - sums.exact).abs().nan_to_num(math.inf, posinf=math.inf)
     # An output that cancels to nearly 0 is measured in the ulps of its terms' norm.

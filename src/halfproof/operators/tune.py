@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from halfproof.candidates.variant import Variant
-from halfproof.check.race import Stopwatch, best_times, race, unjudged
+from halfproof.check.race import Stopwatch, unjudged
 from halfproof.engine.algorithms import ALGORITHMS, Algorithm, Multiply, on_threads
 from halfproof.engine.linear import untuned_algorithm
 from halfproof.hardware import machine
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators.budget import Budget
-from halfproof.operators.check import judge_output, pinned, reason_to_skip_op
+from halfproof.operators.check import fp32_sums, reason_to_skip_op
+from halfproof.operators.check_matmul import judge_output
 from halfproof.operators.gemm import GemmRun
 from halfproof.operators.peak import bound, peak
 from halfproof.operators.shapes import Gemm
+from halfproof.operators.timing import best_kernel_times, race_kernels
 from halfproof.record.median import ROUNDS
 from halfproof.record.rows import Speedup
 from halfproof.record.verdicts import Cause, Outcome
@@ -89,7 +91,7 @@ def tune_size(op: Gemm, variant: Variant, budget: Budget) -> TunedSize:
     )
     skipped = reason_to_skip_op(op, variant)
     if skipped is None:
-        with pinned(variant):
+        with fp32_sums(variant):
             if (skipped := _refusal(op, variant, budget)) is None:
                 run = GemmRun(op, DTYPES[variant.precision], torch.device(variant.device))
                 return _tune(run, variant.precision, budget, entry)
@@ -135,7 +137,7 @@ def _tune(
     chosen = best if gained else baseline
     # Interleaved with the peak's own product, so that a busy spell slows both alike.
     top = peak(precision, run.device)
-    ratio, _ = unjudged(race(top.call, chosen, run.device, budget.left / 2))
+    ratio, _ = unjudged(race_kernels(top.call, chosen, run.device, budget.left / 2))
 
     algorithm = (
         None if outcome.cause == Cause.NOISY or chosen.algorithm in wrong else chosen.algorithm
@@ -169,7 +171,7 @@ def _final(
     """Fresh samples decide, since the heats' winner is also the one that noise favoured."""
     pair = sum(Stopwatch(entrant, device).sample() for entrant in (holder, challenger))
     seconds = min(max(_LONGEST_RACE * pair, _SHORTEST_RACE), most_seconds)
-    return judge_speed(race(holder, challenger, device, seconds), MIN_GAIN)
+    return judge_speed(race_kernels(holder, challenger, device, seconds), MIN_GAIN)
 
 
 def _is_linear_layer(run: GemmRun) -> bool:
@@ -220,5 +222,5 @@ def _fewer_threads(device: torch.device) -> list[int]:
 
 
 def _fastest(entrants: list[_Entrant], device: torch.device, seconds: float) -> _Entrant:
-    times = best_times(entrants, device, seconds)
+    times = best_kernel_times(entrants, device, seconds)
     return entrants[times.index(min(times))]

@@ -16,12 +16,12 @@ from halfproof.candidates.native import Native
 from halfproof.candidates.variant import Variant
 from halfproof.check.training.loop import TRAINED_PRECISIONS, Training
 from halfproof.errors import UsageError
-from halfproof.hardware.devices import DEVICES, device_of
+from halfproof.hardware.devices import DEVICES, device_of, kind_of
 from halfproof.hardware.precision import DEFAULT_PRECISIONS, FP32, Precision, precision_of
 from halfproof.lowering import MODES
 from halfproof.lowering.plan import Plan
 from halfproof.operators.activation import Activation
-from halfproof.operators.check import Op, named_apart
+from halfproof.operators.check import Op, named_apart, repeated_on
 from halfproof.tasks.case import Case
 
 Choice = TypeVar("Choice")
@@ -122,7 +122,10 @@ class Matrix:
             for v in variants.values()
             if isinstance(v.candidate, Native)
         )
-        for op, (precision, device, threads) in product(ops, native):
+        repeated = {device: repeated_on(kind_of(device), ops) for _, device, _ in native}
+        for (place, op), (precision, device, threads) in product(enumerate(ops), native):
+            if repeated[device][place]:
+                continue
             if precision != "fp32" or not isinstance(op, Activation):
                 identifier = f"{precision}-{device}" + (f"-{threads}t" if threads else "")
                 yield _parameter(

@@ -19,7 +19,7 @@ class Answer:
 
         def rank(each: Configuration) -> tuple[bool, bool, int, float]:
             race, first = deciding_race(each), each.rows[0]
-            speedup = race.over_stock.value if race and race.over_stock else 0.0
+            speedup = race.over_stock.value if race is not None and race.over_stock else 0.0
             order = Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL, Verdict.SKIPPED
             is_idle = first.precision == "fp32" or each.verdict == Verdict.SKIPPED
             return not is_proven(each), is_idle, order.index(each.verdict), -speedup
@@ -49,7 +49,7 @@ def deciding_race(configuration: Configuration) -> SpeedResult | None:
 def is_proven(configuration: Configuration) -> bool:
     """Safe, within all its limits, and faster than stock FP32, whatever those limits allow."""
     race = deciding_race(configuration)
-    speedup = race.over_stock if race and race.verdict == Verdict.PASS else None
+    speedup = race.over_stock if race is not None and race.verdict == Verdict.PASS else None
     is_clean = not any(row.verdict in RED for row in configuration.rows)
     is_faster = speedup is not None and (speedup.lower or 0) > 1
     return configuration.verdict == Verdict.PASS and is_clean and is_faster

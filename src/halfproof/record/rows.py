@@ -25,6 +25,7 @@ PACKED, BROUGHT = "packed", "candidate"
 TRAINING = "training"  # the kind of a training row, and its mode
 ERROR = "relative_error"  # the name of `hp.Outputs`' score
 FP16_MAX = 65504.0
+NEXT_KERNEL = "; "  # between the names in an operator's `kernel`, the main one first
 
 
 @dataclass(frozen=True)

@@ -34,9 +34,9 @@ def decision(answer: Answer) -> str:
     if best.verdict == Verdict.SKIPPED:
         return f"The accuracy of {way(best)} is not judged"
     safe = f"{way(best)} is safe{doubt}"
-    if red := next((row for row in best.rows if row.verdict in RED), None):
-        return f"{safe}, but did not pass its speed check ({red.cause})"
-    if race and race.verdict == Verdict.PASS and race.speedup:
+    if cause := next((row.cause for row in best.rows if row.verdict in RED), None):
+        return f"{safe}, but did not pass its speed check ({cause})"
+    if race is not None and race.verdict == Verdict.PASS and race.speedup:
         return f"{safe}, but not proven faster"
     return safe if best.rows[0].kind == TRAINING else f"{safe}; speed not judged"
 
@@ -58,7 +58,7 @@ def speed(answer: Answer) -> str:
 
 def memory(answer: Answer) -> str:
     race = deciding_race(answer.best)
-    if not (race and race.memory and race.fp32_memory):
+    if race is None or not (race.memory and race.fp32_memory):
         return ""
     own, fp32 = race.memory, race.fp32_memory
     for name, before, after in (

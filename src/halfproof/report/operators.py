@@ -4,7 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from halfproof.record.rows import ModelRow, OpResult, Result, Speedup, of_kind, of_models
+from halfproof.record.rows import (
+    NEXT_KERNEL,
+    ModelRow,
+    OpResult,
+    Result,
+    Speedup,
+    of_kind,
+    of_models,
+)
 from halfproof.record.verdicts import RED, Verdict
 from halfproof.record.words import (
     explained,
@@ -18,6 +26,7 @@ from halfproof.record.words import (
 from halfproof.report.tables import Table, without_empty_columns
 
 KIND_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
+_LONGEST_NAME = 72
 
 
 def split(rows: Sequence[Result]) -> tuple[list[ModelRow], list[OpResult]]:
@@ -68,7 +77,9 @@ def notes(rows: Sequence[OpResult]) -> list[str]:
     lines = [explained(r) for r in rows if r.verdict == Verdict.SKIPPED and not r.errors]
     alone = [row for row in rows if not row.rivals]  # a sweep would repeat them for each size
     lines += [f"{name_of(row)}: known: {text}." for row in alone for text in row.findings]
-    lines += [f"{row.case}: {warning}" for row in rows for warning in row.warnings]
+    for warning in dict.fromkeys(warning for row in rows for warning in row.warnings):
+        first, *others = dict.fromkeys(row.case for row in rows if warning in row.warnings)
+        lines.append(f"{first}{f', and {len(others)} more' if others else ''}: {warning}")
     return list(dict.fromkeys(lines))
 
 
@@ -110,7 +121,9 @@ def _matmuls(title: str, rows: Sequence[OpResult]) -> Table:
             _ratio(row.speedup),
             _ratio(row.nhwc_speedup),
             str((row.shape or {}).get("algorithm") or ""),
-            row.kernel or "",
+            _main_kernel(row.kernel),
+            formatted(row.unpinned_gflops, ",.1f"),
+            _main_kernel(row.unpinned_kernel),
             verdict_of(row),
         ]
         for row in rows
@@ -119,7 +132,14 @@ def _matmuls(title: str, rows: Sequence[OpResult]) -> Table:
         ends = " to ".join(f"{peak:,}" for peak in sorted({peaks[0], peaks[-1]}))
         title += f" (measured peak: {ends} GFLOP/s)"
     headers = ["", "Ulps", "ms", "GFLOP/s", "Of peak", "Bound", "Over FP32", "NHWC/NCHW"]
-    return without_empty_columns(Table(title, [*headers, "Asked for", "Ran", "Verdict"], lines))
+    headers += ["Asked for", "Ran", "Unpinned GFLOP/s", "Unpinned ran", "Verdict"]
+    return without_empty_columns(Table(title, headers, lines))
+
+
+def _main_kernel(kernels: str | None) -> str:
+    """A GPU's are many, and their templates' arguments can fill a screen."""
+    name = (kernels or "").split(NEXT_KERNEL)[0]
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."
 
 
 def groups(rows: Sequence[OpResult]) -> list[list[OpResult]]:

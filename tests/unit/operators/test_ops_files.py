@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -37,6 +38,7 @@ TENSILE = """- {MinimumRequiredVersion: 4.6.0}
 - null
 """
 OWN = "- {op: gemm, m: 3, n: 4, k: 5}\n"
+PINNED = "- {op: convolution, input: [1, 1, 3, 3], filter: [1, 1, 3, 3], %s}"
 JSON = '[{"op": "gemm", "m": 3, "n": 4, "k": 5}]\n'
 SAMPLES = {".txt": BENCH, ".textproto": BENCHMARK, ".yaml": TENSILE, ".yml": OWN, ".json": JSON}
 
@@ -117,7 +119,8 @@ def test_a_textproto_reads_back_with_lists_or_repeated_fields(read, op, as_lists
       convolution {{ {repeated("pad", op.pad)} {repeated("filter_stride", op.stride)}
         {repeated("dilation", op.dilation)} group_count: {op.groups}
         {"" if op.flip else "mode: CROSS_CORRELATION"} }} }}"""
-    assert read(".textproto", text) == [replace(op, listed_type="fp32", algorithm="find")]
+    listed = replace(op, listed_type="fp32", algorithm="find", math_type="DEFAULT_MATH")
+    assert read(".textproto", text) == [listed]
 
 
 @seeded
@@ -204,6 +207,53 @@ def test_each_test_is_merged_over_its_reference(read):
     assert {op.values for op in ops} == {(0.5, 2)}
 
 
+def test_everything_that_cudnn_is_told_is_read(read):
+    text = f"""convolution_test {{ reference {{ {CONFIG} workspace_limit: 5 }}
+      test {{ one_minus_alpha: 0.25 beta: 0.5 all_algos: CONVOLUTION_FWD
+        convolution {{ math_type: TENSOR_OP_MATH compute_mode: DATA_HALF }}
+        filter {{ format: TENSOR_NHWC }} output {{ format: TENSOR_NCHW }} }} }}"""
+    ops = read(".textproto", text)
+    names = "alpha beta math_type compute_type filter_layout output_layout workspace_limit"
+    assert list(map(attrgetter(*names.split()), ops)) == [
+        (1, 0, "DEFAULT_MATH", "fp32", "NCHW", None, None),
+        (0.75, 0.5, "TENSOR_OP_MATH", "fp16", None, "NCHW", 5),
+    ]
+    assert read(".json", json.dumps([op.to_dict() for op in ops])) == ops
+
+
+def test_a_rocblas_log_has_other_calls_letters_for_types_and_empty_options(read):
+    log = """
+    ./rocblas-bench -f gemv_strided_batched -r f32_r --transposeA N -m 64 -n 32 --incx 1
+    ./rocblas-bench -f gemm -r H --transposeB T -m 8 -n 7 -k 6 --alpha -1
+    ./rocblas-bench -f trsm -r f64_r --side L --uplo U --diag N -m 5 -n 5
+    ./rocblas-bench -f gemm_batched_ex -m 3 -n 2 -k 1 --a_type f16_r --ldc --batch_count 32
+    ./rocblas-bench -f axpy_ex -n 9 --alpha_type f32_r
+    ./rocblas-bench -f gemm -r Z
+    """
+    assert [(op.name, op.listed_type, op.alpha) for op in read(".log", log)] == [
+        ("line 3 8x7x6 NT", "fp16", -1),
+        ("line 5 3x2x1 NN batch 32", "fp16", 1),
+        ("line 7 128x128x128 NN", "complex", 1),
+    ]
+
+
+def test_a_hipblaslt_log(read):
+    log = """
+    hipblaslt-bench --api_method c -m 96 -n 32 -k 64 --lda 64 --stride_a 0  --alpha 1.000000 \\
+      --beta 1.000000 --transA T --transB N --batch_count 4 --scaleA 0 --scaleB 0 --scaleC \\
+      --a_type bf16_r --scale_type f32_r --bias_type f32_r --algo_method index \\
+      --solution_index -1 --activation_type none --flush --any_stride --rotating 0 --iters 0
+    hipblaslt-bench -m 5 --bias_vector --bias_source d --a_type f8_fnuz_r -v
+    hipblaslt-bench --grouped_gemm -m 1 -n 2 -k 3 -m 4 -n 5 -k 6 --transB T
+    """
+    assert [(op.name, op.listed_type, op.beta, len(op.notes)) for op in read(".log", log)] == [
+        ("line 2 96x32x64 TN batch 4", "bf16", 1, 0),
+        ("line 6 5x128x128 NN", "fp8", 0, 1),
+        ("line 7 1x2x3 NT", "fp16", 0, 1),
+        ("line 7 4x5x6 NT", "fp16", 0, 1),
+    ]
+
+
 def test_a_command_is_never_run(read, tmp_path):
     assert len(read(".sh", f"echo hello > {tmp_path}/made\n{BENCH}")) == 1
     assert not (tmp_path / "made").exists()
@@ -213,12 +263,14 @@ MALFORMED = [
     (".txt", BENCH + BENCH.replace("-m 3", "-m 3.5"), "line 2: -m must be a whole number"),
     (".txt", BENCH.replace("-k 5", "-k 0"), "line 1: k must be from 1"),
     (".txt", BENCH.replace("transposeA", "transposA"), "line 1: '--transposA' is not an option"),
-    (".txt", BENCH.replace("gemm", "axpy"), "line 1: Unknown function 'axpy'"),
+    (".txt", BENCH.replace("gemm", "gem"), "line 1: Unknown function 'gem'"),
+    (".txt", BENCH.replace("-m 3", "-m 3 4"), "line 1: '4' is the value of no option"),
+    (".txt", BENCH.replace("-m 3", "-m"), "line 1: -m has no value"),
     (".txt", BENCH.strip() + " --alpha", "line 1: --alpha has no value"),
     (".txt", BENCH.strip() + " && " + BENCH, "line 1: there are two commands"),
-    (".txt", "\n\nm,n,k\n", "line 3: 'm,n,k' is not a rocblas-bench command"),
+    (".txt", "\n\nm,n,k\n", "line 3: 'm,n,k' is not a rocblas-bench or hipblaslt"),
     (".txt", "# nothing\n", "lists no operators"),
-    (".txt", "x" * 5000, "line 1: the command is over the limit"),
+    (".txt", "x" * 20_001, "line 1: the command is over the limit"),
     (".txt", "#" * 8_000_001, "over the limit of 8,000,000 characters"),
     (".textproto", BENCHMARK.replace("pad", "padding"), 'line 4: .* no field named "padding"'),
     (".textproto", BENCHMARK.replace("FFT", "FAST"), "line 5: .* no value named"),
@@ -230,6 +282,10 @@ MALFORMED = [
     (".yaml", TENSILE.replace("DataType", "Type"), "line 5: the problem type has no DataType"),
     (".yaml", TENSILE[: TENSILE.index("- []")], "line 5: the file ends after 5 items"),
     (".yaml", OWN + OWN.replace("k:", "depth:"), "line 2: Unknown key 'depth'"),
+    (".yaml", PINNED % "algorithm: BWD_DATA_ALGO_0", "line 1: Unknown forward algorithm"),
+    (".yaml", PINNED % "math_type: FAST", "line 1: Unknown math_type"),
+    (".yaml", PINNED % "output_layout: CHWN", "line 1: Unknown layout"),
+    (".textproto", BENCHMARK[:-2] + "beta: nan }", "line 1: alpha and beta must be finite"),
     (".yaml", OWN.replace(", k: 5", ""), "line 1: a gemm needs k"),
     (".yaml", OWN.replace("n:", "m:"), "line 1: a key is given twice"),
     (".yaml", "[" * 100_000, "line 1: .*(nesting depth|20 levels)"),

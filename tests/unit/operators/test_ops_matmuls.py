@@ -12,7 +12,7 @@ from torch import nn
 import halfproof as hp
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators import budget
-from halfproof.operators.convolution import ConvolutionRun
+from halfproof.operators.convolution import RESULT, ConvolutionRun
 from halfproof.operators.gemm import GemmRun
 from halfproof.operators.peak import Peak
 from halfproof.operators.shapes import DIRECTIONS, Convolution, Gemm
@@ -115,6 +115,22 @@ def test_a_dropped_tap_and_an_unflipped_filter_are_caught(planted, precision, di
     assert planted(op, precision, unflipped).cause == "accuracy"
 
 
+@every_precision
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_convolution_is_blended_with_alpha_and_beta(planted, precision, direction):
+    def cause_with(alpha, beta):
+        def blended(run, stock):
+            before = run.tensors[RESULT[direction]].float()
+            return (alpha * run._convolved().float() + beta * before).to(run.dtype)
+
+        return planted(op, precision, blended).cause
+
+    op = replace(CONVOLUTION, direction=direction, alpha=-0.7, beta=0.4)
+    assert hp.check_op(op, precision).verdict == "pass"
+    causes = cause_with(-0.7, 0.4), cause_with(1, 0.4), cause_with(-0.7, 0)
+    assert causes == (None, "accuracy", "accuracy")
+
+
 @low_precisions
 def test_truncation_in_place_of_rounding_is_caught(planted, precision):
     def truncated(run, stock):
@@ -204,7 +220,7 @@ def test_a_case_that_cannot_run_is_skipped_before_it_is_allocated(monkeypatch, o
 def timed(planted, monkeypatch):
     """Times an operator on a fake clock, beside a peak of 1 GFLOP/s and 1 GB/s."""
     clock = Clock().install(monkeypatch)
-    for module in ("budget", "check"):
+    for module in ("budget", "check_matmul"):
         monkeypatch.setattr(f"halfproof.operators.{module}.perf_counter", clock)
 
     monkeypatch.setattr("halfproof.operators.peak._peak", lambda *_: Peak(print, 10**6, 0.001))

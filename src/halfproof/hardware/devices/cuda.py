@@ -45,7 +45,7 @@ class Cuda(Device):
             call()  # loads kernels, compiles, and gives this stream its workspaces
             stop = self.start_timer()
             waits = _waits_for_the_gpu(call)
-            repeats = min(math.ceil(_GRAPH_SECONDS / stop()), _MOST_REPEATS)
+            repeats = math.ceil(_GRAPH_SECONDS / max(stop(), _GRAPH_SECONDS / _MOST_REPEATS))
             if waits:
                 return call, 1
             graph = torch.cuda.CUDAGraph()

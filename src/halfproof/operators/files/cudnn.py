@@ -12,7 +12,7 @@ from google.protobuf import json_format, text_format
 from halfproof.data.text import at_line
 from halfproof.errors import UsageError
 from halfproof.operators.files.cudnn_schema import ALGORITHMS, file_message
-from halfproof.operators.shapes import Convolution, Matmul
+from halfproof.operators.shapes import SEARCHES, Convolution, Matmul
 
 # protobuf's text parser is pure Python, and reads about this much in two seconds.
 MAX_CHARACTERS = 2_000_000
@@ -77,7 +77,11 @@ def _convolution(config: Config, values: tuple[float, float] = (-1.0, 1.0)) -> C
         raise UsageError(f"give one algorithm, not {' and '.join(asked)}.")
     algorithm = config[asked[0]] if asked else ""
     data_type = x.get("data_type", "DATA_FLOAT")
-    layouts = [_layout(tensor) for tensor in (x, weight, y) if tensor]
+    layouts = [_layout(tensor or x) for tensor in (x, weight, y)]
+    layout, *others = ("NHWC" if each == "NHWC" else "NCHW" for each in layouts)
+    filter_layout, output_layout = (None if each == layout else each for each in others)
+    pin = _algorithm_name(asked[0], algorithm) if asked else None
+    limit = config.get("workspace_limit") if pin in SEARCHES else None
     unsupported = None
     if data_type not in _FLOATS or "NCHW_VECT_C" in layouts:
         unsupported = "integer and vectorised tensors are not checked"
@@ -85,7 +89,7 @@ def _convolution(config: Config, values: tuple[float, float] = (-1.0, 1.0)) -> C
         label=config.get("label", ""),
         listed_type=_FLOATS.get(data_type, data_type.removeprefix("DATA_").lower()),
         unsupported=unsupported,
-        notes=tuple(_departures(config, layouts)),
+        notes=tuple(_departures(config)),
         input=tuple(x.get("dimension", ())),
         filter=tuple(weight.get("dimension", ())),
         pad=tuple(how.get("pad", ())),
@@ -93,10 +97,17 @@ def _convolution(config: Config, values: tuple[float, float] = (-1.0, 1.0)) -> C
         dilation=tuple(how.get("dilation", ())),
         groups=how.get("group_count") or 1,
         direction=next((d for key, d in _DIRECTIONS.items() if key in algorithm), "forward"),
-        layout="NHWC" if _layout(x) == "NHWC" else "NCHW",
+        layout=layout,
         flip=how.get("mode", "CONVOLUTION") == "CONVOLUTION",
-        algorithm=_algorithm_name(asked[0], algorithm) if asked else None,
         values=values,
+        alpha=1 - float(config.get("one_minus_alpha", 0)),
+        beta=float(config.get("beta", 0)),
+        algorithm=pin,
+        math_type=how.get("math_type", "DEFAULT_MATH"),
+        compute_type=_FLOATS.get(how.get("compute_mode", "DATA_FLOAT"), "int32"),
+        filter_layout=filter_layout,
+        output_layout=output_layout,
+        workspace_limit=None if limit is None else int(limit),
     )
     if "dimension" in y and tuple(y["dimension"]) != convolution.output:
         raise UsageError(
@@ -116,10 +127,6 @@ def _layout(tensor: Config) -> str:
     return tensor.get("format", "TENSOR_NCHW").removeprefix("TENSOR_")
 
 
-def _departures(config: Config, layouts: list[str]) -> Iterator[str]:
-    if len(set(layouts)) > 1:
-        yield "The file mixes layouts. PyTorch takes one, so all follow the input's."
+def _departures(config: Config) -> Iterator[str]:
     if any("stride" in config.get(tensor, {}) for tensor in ("input", "output")):
         yield "The file gives strides. The tensors are dense, in the same order."
-    if config.get("one_minus_alpha") or config.get("beta"):
-        yield "The file blends the result with alpha and beta, which PyTorch's operator lacks."

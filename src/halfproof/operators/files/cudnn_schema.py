@@ -5,6 +5,8 @@ from functools import cache
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import Message
 
+from halfproof.operators.shapes import CUDNN_ALGORITHMS, MATH_TYPES
+
 _Field = descriptor_pb2.FieldDescriptorProto
 
 # Each enum's prefix, and its values.
@@ -12,17 +14,11 @@ _ENUMS = {
     "DataType": ("DATA_", "FLOAT DOUBLE HALF INT8 INT32 INT8x4"),
     "Format": ("TENSOR_", "NCHW NHWC NCHW_VECT_C"),
     "Mode": ("", "CONVOLUTION CROSS_CORRELATION"),
-    "Math": ("", "DEFAULT_MATH TENSOR_OP_MATH"),
+    "Math": ("", " ".join(MATH_TYPES)),
     "Direction": ("CONVOLUTION_", "DIRECTION_UNSPECIFIED FWD BWD_DATA BWD_FILTER"),
-    "Forward": (
-        "CONVOLUTION_FWD_ALGO_",
-        "IMPLICIT_GEMM IMPLICIT_PRECOMP_GEMM GEMM DIRECT FFT FFT_TILING WINOGRAD WINOGRAD_NONFUSED",
-    ),
-    "BackwardData": ("CONVOLUTION_BWD_DATA_ALGO_", "0 1 FFT FFT_TILING WINOGRAD WINOGRAD_NONFUSED"),
-    "BackwardFilter": (
-        "CONVOLUTION_BWD_FILTER_ALGO_",
-        "0 1 FFT 3 WINOGRAD WINOGRAD_NONFUSED FFT_TILING",
-    ),
+    "Forward": ("CONVOLUTION_", " ".join(CUDNN_ALGORITHMS["forward"])),
+    "BackwardData": ("CONVOLUTION_", " ".join(CUDNN_ALGORITHMS["backward-data"])),
+    "BackwardFilter": ("CONVOLUTION_", " ".join(CUDNN_ALGORITHMS["backward-filter"])),
 }
 ALGORITHMS = {
     "fwd_algo": "Forward",

@@ -1,48 +1,71 @@
-"""`rocblas-bench` command lines, as scripts hold them and ROCBLAS_LAYER=2 logs them. Never run."""
+"""`rocblas-bench` and `hipblaslt-bench` commands, from scripts or ROCm's logs. Never run."""
 
 import re
 import reprlib
 import shlex
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from halfproof.data.text import at_line, number, whole
 from halfproof.errors import UsageError, require_one_of
 from halfproof.operators.shapes import Gemm, Matmul
 
-MAX_COMMAND = 4000
+MAX_COMMAND = 20_000  # a grouped GEMM lists each of its sizes
 
-_PROGRAM = re.compile(r"(^|[/\\])rocblas-bench(\.exe)?$")
+Options = dict[str, list[str]]  # each one's values, in order
+
+_PROGRAM = re.compile(r"(?:^|[/\\])(rocblas|hipblaslt)-bench(?:\.exe)?$")
 _REDIRECTION = re.compile(r"(\s2)?>|[|&;<]")  # what follows is the shell's, not the program's
 _SHELL_COMMANDS = ("set", "export", "cd", "echo")
-_FUNCTIONS = [f"gemm{a}{b}" for a in ("", "_batched", "_strided_batched") for b in ("", "_ex")]
+_OPTION = re.compile(r"--?[A-Za-z]")  # and not a negative number
+_GEMMS = [
+    *(f"gemm{a}{b}" for a in ("", "_batched", "_strided_batched") for b in ("", "_ex", "_ex3")),
+    "matmul",
+]
+# The rest of BLAS, by name, so that a mistyped GEMM is still an error.
+_OTHER_FUNCTION = re.compile(
+    r"(asum|axpy|copy|dotc?|i?am(ax|in)|nrm2|rotm?g?|scal|swap|ger[cu]?|geam|dgmm|gemmt|trtri"
+    r"|(g[be]|h[bep]|s[bpy]|t[bpr])mv|t[bpr]sv|(h[ep]|s[py])r2?|(he|sy)(mm|r2?k|rkx)|tr[ms]m"
+    r"|[gs]et_\w+)(_batched|_strided_batched)?(_ex|_outofplace)?"
+)
 _TYPES = {
-    **{"s": "fp32", "f32_r": "fp32", "h": "fp16", "f16_r": "fp16", "bf16_r": "bf16"},
-    **{"d": "fp64", "f64_r": "fp64", "i8_r": "int8"},
+    **{"s": "fp32", "f32_r": "fp32", "xf32_r": "fp32", "h": "fp16", "f16_r": "fp16"},
+    **{"b": "bf16", "bf16_r": "bf16", "d": "fp64", "f64_r": "fp64"},
+    **{"i8_r": "int8", "i32_r": "int32", "f6_r": "fp6", "bf6_r": "fp6", "f4_r": "fp4"},
+    **dict.fromkeys(("f8_r", "bf8_r", "f8_fnuz_r", "bf8_fnuz_r"), "fp8"),
     **dict.fromkeys(("c", "z", "f32_c", "f64_c"), "complex"),
 }
 _DEFAULTS = {
-    **{"-f": "gemm", "-r": "f32_r", "--a_type": "", "--transposeA": "N", "--transposeB": "N"},
+    **{"--a_type": "", "--transposeA": "N", "--transposeB": "N", "--activation_type": "none"},
     **{"-m": "128", "-n": "128", "-k": "128", "--batch": "1", "--alpha": "1", "--beta": "0"},
+}
+_PROGRAM_DEFAULTS = {
+    "rocblas": {"-f": "gemm", "-r": "f32_r"},
+    "hipblaslt": {"-f": "matmul", "-r": "f16_r"},
 }
 _SYNONYMS = {
     **{"--function": "-f", "--precision": "-r", "--batch_count": "--batch"},
     **{"--sizem": "-m", "--sizen": "-n", "--sizek": "-k"},
+    **{"--transA": "--transposeA", "--transB": "--transposeB"},
 }
 # Options that leave the shape alone. Any other is refused: it may be a mistyped one that matters.
 _IGNORED = re.compile(
-    r"-[ijv]|--(ld[a-d]|stride_[a-d]|([bcd]|compute)_type|(alpha|beta)i|(cold_)?iters|verify|algo"
-    r"|solution_index|flags|device|initialization|workspace(_size)?|math_mode|api|rotating)"
+    r"-[ijv]|--(ld[a-e]|stride_[a-e]|any_stride|([bcd]|(composite_)?compute|scale|aux)_type"
+    r"|compute_input_type[AB]|(alpha|beta)i|(cold_)?iters|verify|(algo|api)(_method)?|flags|device"
+    r"|solution_index|requested_solution|initialization|(user_allocated_)?workspace(_size)?|HMM"
+    r"|math_mode|rotating|flush\w*|atomics_(not_)?allowed|outofplace|c_(noalias|equal)_d|log_\w+"
+    r"|bias_\w+|activation_arg\d|scale[A-D]\w*|amax\w+|swizzle[AB]|gradient|grouped_gemm|splitk|wgm"
+    r"|use_(e|user_args|gpu_timer)|print_kernel_info|skip_slow_solution_ratio|batch_mode"
+    r"|device_scalar_alpha)"
 )
-_IGNORED_SWITCHES = re.compile(r"--(atomics_(not_)?allowed|outofplace|c_noalias_d|log_\w+)")
 
 
 def read_bench_lines(path: Path, text: str) -> Iterator[Matmul]:
     for line, command in _commands(text):
         with at_line(path, line):
-            if (arguments := _arguments(command)) is not None:
-                yield _gemm(_options(arguments), label=f"line {line}")
+            if options := _options(command):
+                yield from _gemms(options, label=f"line {line}")
 
 
 def _commands(text: str) -> Iterator[tuple[int, str]]:
@@ -56,58 +79,83 @@ def _commands(text: str) -> Iterator[tuple[int, str]]:
                 parts = []
 
 
-def _arguments(command: str) -> list[str] | None:
+def _options(command: str) -> Options | None:
+    """With the program's defaults. None for a command of the shell's."""
     if len(command) > MAX_COMMAND:
         raise UsageError(f"the command is over the limit of {MAX_COMMAND:,} characters.")
     words = shlex.split(_REDIRECTION.sub(" ; ", command.replace("\\", "/")), comments=True)
-    starts = [place for place, word in enumerate(words) if _PROGRAM.search(word)]
-    if len(starts) > 1:
+    programs = {at: found[1] for at, word in enumerate(words) if (found := _PROGRAM.search(word))}
+    if len(programs) > 1:
         raise UsageError("there are two commands. Give each its own line.")
-    if starts:
-        return list(takewhile(lambda word: word != ";", words[starts[0] + 1 :]))
+    if programs:
+        start, program = programs.popitem()
+        defaults = {name: [v] for name, v in (_DEFAULTS | _PROGRAM_DEFAULTS[program]).items()}
+        return defaults | _given(list(takewhile(lambda word: word != ";", words[start + 1 :])))
     if words and words[0] not in _SHELL_COMMANDS:
         raise UsageError(
-            f"{reprlib.repr(command)} is not a rocblas-bench command. Put # before a comment; "
-            "name a file of another format .textproto or .yaml."
+            f"{reprlib.repr(command)} is not a rocblas-bench or hipblaslt-bench command. Put # "
+            "before a comment; name a file of another format .textproto or .yaml."
         )
     return None
 
 
-def _options(arguments: list[str]) -> dict[str, str]:
-    options = dict(_DEFAULTS)
-    words = iter(arguments)
-    for word in words:
-        name, _, value = word.partition("=")
-        name = _SYNONYMS.get(name, name)
-        if _IGNORED_SWITCHES.fullmatch(name):
+def _given(arguments: list[str]) -> Options:
+    """An ignored option may have no value: some are switches, and logs leave others empty."""
+    words = [part for word in arguments for part in word.split("=", 1)]
+    options: Options = {}
+    for (before, word), after in zip(pairwise(["", *words]), [*words, ""][1:], strict=True):
+        if not _OPTION.match(word):
+            if not _OPTION.match(before):
+                raise UsageError(f"{reprlib.repr(word)} is the value of no option.")
             continue
-        if name not in options and not _IGNORED.fullmatch(name):
-            raise UsageError(f"{reprlib.repr(word)} is not an option of a GEMM.")
-        options[name] = value or next(words, "")
-        if not options[name] or options[name].startswith("--"):
+        name, value = _SYNONYMS.get(word, word), "" if _OPTION.match(after) else after
+        if not value and name in (*_DEFAULTS, "-f", "-r"):
             raise UsageError(f"{word} has no value.")
-        if name == "-f":
-            require_one_of("function", options[name], _FUNCTIONS)
+        options.setdefault(name, []).append(value)
     return options
 
 
+def _gemms(options: Options, label: str) -> Iterator[Gemm]:
+    last = {name: values[-1] for name, values in options.items()}
+    if _OTHER_FUNCTION.fullmatch(last["-f"]):
+        return
+    require_one_of("function", last["-f"], _GEMMS)
+    for name in options:
+        if name not in (*_DEFAULTS, "-f", "-r") and not _IGNORED.fullmatch(name):
+            raise UsageError(f"{reprlib.repr(name)} is not an option of a GEMM.")
+    if "--grouped_gemm" not in options:
+        yield _gemm(last, label)
+        return
+    for place in range(max(len(options[size]) for size in ("-m", "-n", "-k"))):
+        own = {name: values[place] for name, values in options.items() if place < len(values)}
+        yield _gemm(last | own, label)
+
+
 def _gemm(options: dict[str, str], label: str) -> Gemm:
-    kind = options["--a_type"] or options["-r"]
+    kind = (options["--a_type"] or options["-r"]).lower()
     require_one_of("type", kind, _TYPES)
     transposes = [options[f"--transpose{side}"].upper() for side in "AB"]
     for transpose in transposes:
         require_one_of("transpose", transpose, ("N", "T", "C"))
     batch = whole("--batch", options["--batch"])
-    is_float = _TYPES[kind] not in ("int8", "complex")
+    is_float = _TYPES[kind] not in ("int8", "int32", "complex")
     return Gemm(
         label=label,
         listed_type=_TYPES[kind],
         unsupported=None if is_float else f"{_TYPES[kind]} products are not checked",
+        notes=tuple(_departures(options)),
         m=whole("-m", options["-m"]),
         n=whole("-n", options["-n"]),
         k=whole("-k", options["-k"]),
-        batch=batch if "batched" in options["-f"] else 1,
+        batch=batch if re.search("batched|matmul", options["-f"]) else 1,
         transpose="".join(transposes).replace("C", "T"),
         alpha=number("--alpha", options["--alpha"]),
         beta=number("--beta", options["--beta"]),
     )
+
+
+def _departures(options: dict[str, str]) -> Iterator[str]:
+    if "--bias_vector" in options or options["--activation_type"].lower() != "none":
+        yield "The line fuses a bias or an activation. Only the product runs."
+    if "--grouped_gemm" in options:
+        yield "The line is a grouped GEMM. Each of its products runs alone."
