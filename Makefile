@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+REQUIRE ?= bf16
+KIT := .gpu-kit
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: gate nightly test test-ipex bench
+.PHONY: gate nightly test test-ipex bench gpu-kit gpu-check
 
 # It works anywhere, so in CI too it accepts a CPU that only emulates BF16.
 gate: .venv/installed
 	$(BIN)/pytest -q -m bf16 --halfproof-require=none --benchmark-json out.json
 
 nightly: .venv/installed
-	$(BIN)/pytest tests/accuracy tests/perf --nightly --halfproof-require=bf16 \
+	$(BIN)/pytest tests/accuracy tests/perf --nightly --halfproof-require=$(REQUIRE) \
 		--benchmark-json out.json $(ARGS)
 
 # Compiling every installed module takes minutes, so Python caches just those that the tests import.
@@ -31,6 +33,25 @@ test-ipex: .venv-ipex/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.peers
+
+# What a GPU machine with no network needs beside PyTorch and the usual scientific packages.
+gpu-kit: GPU_PYTHON ?= 3.12
+gpu-kit: .venv/installed
+	rm -rf $(KIT)
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(KIT) .
+	$(BIN)/pip download --quiet --only-binary=:all: --python-version $(GPU_PYTHON) --dest $(KIT) \
+		--constraint constraints.txt filelock jiwer platformdirs py-cpuinfo2 pydantic \
+		pytest-benchmark 'tabulate[widechars]'
+	$(BIN)/python -m models.hkcancor $(KIT)/hkcancor.json
+
+gpu-check: DEVICE ?= cuda
+gpu-check: export HALFPROOF_CORPUS := $(KIT)/hkcancor.json
+gpu-check: export PYTHONPATH := src:$(KIT)/site
+gpu-check:
+	@test -d $(KIT) || { echo "Run make gpu-kit first, on a machine with a network."; exit 2; }
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(KIT)/site $(KIT)/*.whl
+	$(PYTHON) -m pytest -q -m $(DEVICE) --halfproof-require=$(DEVICE) \
+		tests/devices tests/accuracy tests/perf $(ARGS)
 
 .venv-ipex/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ipex

@@ -1,16 +1,21 @@
-"""HKCanCor as character-level chunks. Its card is datasets/hkcancor.toml."""
+"""HKCanCor as character-level chunks. Its card is datasets/hkcancor.toml.
+
+`python -m models.hkcancor FILE` saves it for a machine without pycantonese, where
+$HALFPROOF_CORPUS then names that file.
+"""
 
 import hashlib
 import json
+import os
 import random
 import re
+import sys
 import tomllib
 from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import pycantonese
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -98,17 +103,31 @@ def _encoded(split: str) -> list[tuple[Tensor, Tensor]]:
 
 @cache
 def _files() -> list[list[Utterance]]:
-    corpus = pycantonese.hkcancor()
-    tokens: Any = corpus.tokens(by_utterance=True, by_file=True)
-    by_path = dict(zip(corpus.file_paths, tokens, strict=True))
-    files = [
-        [[(token.word, token.pos or "") for token in utterance] for utterance in by_path[path]]
-        for path in sorted(by_path)
-    ]
+    if copy := os.environ.get("HALFPROOF_CORPUS"):
+        stored = json.loads(Path(copy).read_bytes())
+        files = [[list(map(tuple, utterance)) for utterance in file] for file in stored]
+    else:
+        files = _packaged()
     found = hashlib.sha256(json.dumps(files).encode()).hexdigest()
     if found != CARD["fingerprint"]:
         raise hp.UsageError(
-            f"The HKCanCor in pycantonese {pycantonese.__version__} has fingerprint {found}, but "
-            f"the models were trained on {CARD['fingerprint']}. Install pycantonese 5.0.0."
+            f"The HKCanCor in {copy or 'pycantonese'} has fingerprint {found}, but the models were "
+            f"trained on {CARD['fingerprint']}, which is that of pycantonese 5.0.0."
         )
     return files
+
+
+def _packaged() -> list[list[Utterance]]:
+    import pycantonese
+
+    corpus = pycantonese.hkcancor()
+    tokens: Any = corpus.tokens(by_utterance=True, by_file=True)
+    by_path = dict(zip(corpus.file_paths, tokens, strict=True))
+    return [
+        [[(token.word, token.pos or "") for token in utterance] for utterance in by_path[path]]
+        for path in sorted(by_path)
+    ]
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).write_text(json.dumps(_files()))

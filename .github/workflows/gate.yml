@@ -5,6 +5,7 @@ on:
   workflow_call:
     inputs:
       device: { type: string, required: true }
+      require: { type: string, required: true }
       runner: { type: string, required: true }
       accept: { type: boolean, default: false }
 
@@ -14,22 +15,23 @@ jobs:
     timeout-minutes: 120
     env:
       DEVICE: ${{ inputs.device }}
+      REQUIRE: ${{ inputs.require }}
       RUN: ${{ github.run_id }}-${{ github.run_attempt }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
 
       - name: Cache the pretrained models and their data
-        uses: actions/cache@v4
+        uses: actions/cache@v6
         with:
           path: |
             ~/.cache/huggingface
             ~/.cache/halfproof
           key: models-${{ hashFiles('models/pretrained.py', 'datasets/*.toml') }}
       - name: Restore the baseline and the history
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v6
         with:
           path: kept
           key: kept-${{ inputs.device }}-${{ env.RUN }}
@@ -39,7 +41,7 @@ jobs:
         env:
           BASELINE: --halfproof-baseline=kept/baseline.json ${{ inputs.accept && '--halfproof-accept' || '' }}
         run: >-
-          make nightly ARGS="-m $DEVICE --halfproof-require=$DEVICE --halfproof-diagnose
+          make nightly ARGS="-m $DEVICE --halfproof-diagnose
           --junitxml=halfproof-report/junit.xml $BASELINE"
       - name: Keep a passing run as the baseline
         run: install -D halfproof-report/results.json kept/baseline.json
@@ -50,12 +52,12 @@ jobs:
           install -D halfproof-report/results.json "kept/history/$RUN.json"
           find kept/history -name '*.json' -mtime +90 -delete
           env -u GITHUB_STEP_SUMMARY .venv/bin/halfproof report kept/history -o halfproof-report/trends
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v6
         if: always() && hashFiles('kept/**') != ''
         with:
           path: kept
           key: kept-${{ inputs.device }}-${{ env.RUN }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report-${{ inputs.device }}

@@ -21,6 +21,7 @@ jobs:
     uses: ./.github/workflows/gate.yml
     with:
       device: cpu
+      require: cpu,bf16
       runner: ${{ vars.HALFPROOF_CPU_RUNNER || 'ubuntu-latest' }}
       accept: ${{ inputs.accept == true }}
 
@@ -29,6 +30,7 @@ jobs:
     uses: ./.github/workflows/gate.yml
     with:
       device: cuda
+      require: cuda
       runner: ${{ vars.HALFPROOF_CUDA_RUNNER }}
       accept: ${{ inputs.accept == true }}
 
@@ -36,12 +38,12 @@ jobs:
     runs-on: ${{ vars.HALFPROOF_CPU_RUNNER || 'ubuntu-latest' }}
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: make test-ipex
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: report-ipex

@@ -1,7 +1,6 @@
-import halfproof as hp
-from models.cases import CASES
+from models.cases import every_way
 
 
-@hp.parametrize(*CASES)
+@every_way()
 def test_accuracy(trial, max_drop):
     trial.assert_accuracy(max_drop)

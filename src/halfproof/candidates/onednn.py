@@ -13,6 +13,10 @@ from halfproof.record.rows import PACKED
 class Onednn(Backend):
     devices, own_mode, takes_plan = ("cpu",), PACKED, True
 
+    def why_unavailable(self) -> str | None:
+        has_it = torch.backends.mkldnn.is_available()
+        return None if has_it else "this PyTorch was built without oneDNN."
+
     def code(self, device: str) -> str:
         plan = f", {written(self.plan)}" if self.plan else ""
         return f'hp.optimize(model, "{self.precision.name}"{plan})'

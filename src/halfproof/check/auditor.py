@@ -72,7 +72,7 @@ class Auditor:
 
         if call:
             runner.outputs(batch)  # the runtime itself has the better error for a call that misfits
-        args, kwargs = batch.arguments(runner.device)
+        args, kwargs = batch.arguments(runner.device, runner.on_cpu)
         with runner.running():
             if call is None:
                 return tell(*args, **kwargs)
@@ -97,7 +97,7 @@ class Auditor:
     def watch(self, batch: Batch) -> tuple[Audit, dict[str, float]]:
         """What one pass did, and the seconds that went on work which cannot be counted."""
         runner = self.runner
-        args, kwargs = batch.arguments(runner.device)
+        args, kwargs = batch.arguments(runner.device, runner.on_cpu)
         call = runner.prepared.through(batch.call or runner.call)
         inputs = _of_kind(reachable((args, kwargs), ""), Tensor)
         self.trail.own(inputs)

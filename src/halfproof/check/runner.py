@@ -45,6 +45,7 @@ class Runner:
     case_call: ModelCall | None = None
     call: ModelCall | None = None  # what a pass runs, which the task makes of the case's call
     reference: "Runner | None" = None
+    on_cpu: frozenset[int] = frozenset()  # which of a batch's tensors are not moved
     cache: dict[Any, Any] = field(default_factory=dict)
 
     @property
@@ -54,7 +55,7 @@ class Runner:
 
     def ready(self, batch: Batch, call: ModelCall | None = None) -> Callable[[], Any]:
         """The call, with inputs of its own. Make it inside `running`."""
-        args, kwargs = batch.arguments(self.device)
+        args, kwargs = batch.arguments(self.device, self.on_cpu)
         return partial(self.prepared.through(call or batch.call or self.call), *args, **kwargs)
 
     def outputs(self, batch: Batch, call: ModelCall | None = None) -> Any:

@@ -17,6 +17,7 @@ from halfproof.candidates.variant import Variant
 from halfproof.check.auditor import Auditor
 from halfproof.check.caches import Caches, filled_caches
 from halfproof.check.instances import Instances
+from halfproof.check.placement import could_stay, staying_on_cpu
 from halfproof.check.provenance import Provenance
 from halfproof.check.runner import Runner
 from halfproof.check.share import audit_fields
@@ -48,6 +49,7 @@ class Session:
         self._caches = Caches()
         self._fp32_auditor: Auditor | None = None
         self._reference: Runner | None = None
+        self._on_cpu = frozenset[int]()
         self.fp32_audit = Audit()  # of the first batch, once there is a reference
         self._calls = case.call, case.task.watched_call(case.call)
 
@@ -65,13 +67,19 @@ class Session:
     def runner(self, candidate: Candidate, prepared: Prepared | None = None) -> Runner:
         side = Side(self._places, self._caches.shared)
         prepared = prepared or self.prepared(candidate)
-        return Runner(candidate, prepared, self._device, side, *self._calls, self._reference)
+        shared = *self._calls, self._reference, self._on_cpu
+        return Runner(candidate, prepared, self._device, side, *shared)
 
     def auditor(self, candidate: Candidate) -> Auditor:
         return Auditor(self.runner(candidate), self._provenance, self._fp32_auditor)
 
     def reference(self, first: Batch) -> Runner:
         """Stock FP32, shown on the first batch to run, and to be FP32. Ask for it first."""
+        if self._device.type != "cpu" and could_stay(first):
+            self._on_cpu = staying_on_cpu(
+                first,
+                self.runner(Native(FP32)),
+            )
         self._examine(auditor := self.auditor(Native(FP32)), first)
         self._fp32_auditor = auditor if self.variant.candidate.is_brought else None
         del auditor  # before another copy is made

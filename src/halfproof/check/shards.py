@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from halfproof.errors import UsageError
+from halfproof.hardware.devices import device_of
 
 Part = TypeVar("Part")
 
@@ -33,7 +34,7 @@ class Shard:
             raise UsageError("RANK and WORLD_SIZE are set, but no MASTER_ADDR. Use torchrun.")
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
-        if gpus := torch.cuda.device_count():
+        if gpus := device_of("cuda").count():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         return cls(int(rank), int(ranks))
 

@@ -10,6 +10,10 @@ from halfproof.record.verdicts import Cause, Outcome
 MIN_SHARE = 0.5
 _TOKEN_SHARE = 0.05
 _LISTED_LAYERS = 5
+_RNNS_IN_FP16 = (
+    "On CUDA, autocast runs cuDNN's RNN, GRU and LSTM in FP16, whatever it is asked for. "
+    "Cast mode runs them in BF16."
+)
 
 
 def is_unverified(candidate: Candidate, audit: Audit) -> bool:
@@ -47,7 +51,9 @@ def judge_share(candidate: Candidate, audit: Audit) -> Outcome | None:
             f"only {low / eligible:.0%} of the multiply-adds {how} in {name}, and the rest in "
             f"{', '.join(others)}; it takes {MIN_SHARE:.0%}."
         )
-        if not candidate.is_brought:
+        if _runs_rnns_in_fp16(candidate, audit):
+            reason += f"\n{_RNNS_IN_FP16}"
+        elif not candidate.is_brought:
             reason += (
                 "\nLook for .float(), autocast switched off, or work that autocast does not "
                 "reach, such as other threads' or grouped matmuls."
@@ -85,9 +91,17 @@ def audit_fields(candidate: Candidate, audit: Audit) -> dict[str, Any]:
     if skipped:
         more = f", and {len(skipped) - _LISTED_LAYERS} more" * (len(skipped) > _LISTED_LAYERS)
         warnings.append(f"not in {precision.name}: {', '.join(skipped[:_LISTED_LAYERS])}{more}.")
+    if _runs_rnns_in_fp16(candidate, audit) and share >= MIN_SHARE:
+        warnings.append(_RNNS_IN_FP16)
     if candidate.plan and 0 < share < _TOKEN_SHARE:
         warnings.append(f"the plan leaves only {share:.2%} of the work in {precision.name}.")
     return fields | {"warnings": tuple(warnings)}
+
+
+def _runs_rnns_in_fp16(candidate: Candidate, audit: Audit) -> bool:
+    """The FP32 model has no 16-bit work, and this is all that BF16 autocast casts to FP16."""
+    under_autocast = (candidate.precision.name, candidate.mode) == ("bf16", "autocast")
+    return under_autocast and audit.share("fp16") > 0
 
 
 def _eligible(precision: Precision, audit: Audit) -> int:

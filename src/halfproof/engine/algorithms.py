@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfproof.engine.huge_pages import pool_of
-from halfproof.engine.panels import to_panels, why_no_panels
+from halfproof.engine.panels import to_panels, why_no_onednn, why_no_panels
 
 Multiply = Callable[[Tensor], Tensor]
 Algorithm = Callable[[Tensor, Tensor | None, int], Multiply]  # of the weight, the bias and x's rows
@@ -26,12 +26,19 @@ def _blas_transposed(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply
 
 
 def _onednn(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    _require_onednn()
     weight = weight if weight.is_mkldnn else weight.contiguous()
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def _onednn_packed(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:
+    _require_onednn()
     return _onednn(torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows), bias, rows)
+
+
+def _require_onednn() -> None:
+    if why := why_no_onednn():
+        raise RuntimeError(why)
 
 
 def _blas_huge_pages(weight: Tensor, bias: Tensor | None, rows: int) -> Multiply:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfproof.engine.panels import to_panels, why_no_panels
+from halfproof.engine.panels import to_panels, why_no_onednn, why_no_panels
 from halfproof.engine.tuned import Tuned, is_plain
 
 if TYPE_CHECKING:
@@ -33,8 +33,8 @@ class PackedLinear(Tuned):
 
     @staticmethod
     def why_unavailable(dtype: torch.dtype) -> str | None:
-        if not torch.backends.mkldnn.enabled:
-            return "oneDNN is switched off"
+        if why := why_no_onednn():
+            return why
         why_no_panels(dtype)  # so that its build and self-check are not part of a later call
         return _probe(dtype)
 

@@ -23,9 +23,13 @@ def to_panels(weights: Tensor) -> Tensor:
 def why_no_panels(dtype: torch.dtype) -> str | None:
     if dtype == torch.float16:
         return "the fused kernels have no FP16 form"
-    if not torch.backends.mkldnn.enabled:
-        return "oneDNN is switched off"
-    return library_problem() or _wrong_matmul(dtype)
+    return why_no_onednn() or library_problem() or _wrong_matmul(dtype)
+
+
+def why_no_onednn() -> str | None:
+    if not torch.backends.mkldnn.is_available():
+        return "this PyTorch was built without oneDNN"
+    return None if torch._C._get_mkldnn_enabled() else "oneDNN is switched off"
 
 
 @cache

@@ -21,7 +21,12 @@ class Device(ABC):
         """Its part of a run's `machine`."""
 
     def is_present(self) -> bool:
-        return (self.torch.index or 0) < torch.get_device_module(self.torch.type).device_count()
+        return (self.torch.index or 0) < self.count()
+
+    def count(self) -> int:
+        """Of its kind. PyTorch also counts those whose driver is too old to use."""
+        module = torch.get_device_module(self.torch.type)
+        return module.device_count() if module.is_available() else 0
 
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.torch)

@@ -121,6 +121,8 @@ def reason_to_skip_op(op: Op, variant: Variant) -> Outcome | None:
         return Outcome(Cause.UNAVAILABLE, "only a 16-bit format has few enough values to try.")
     if op.needs_onednn and variant.device_type != "cpu":
         return Outcome(Cause.UNAVAILABLE, "it runs only on the CPU.")
+    if op.needs_onednn and not torch.backends.mkldnn.is_available():
+        return Outcome(Cause.UNAVAILABLE, "this PyTorch was built without oneDNN.")
     if op.needs_onednn and not machine.is_native(variant.precision, torch.device("cpu")):
         return Outcome(Cause.NO_HARDWARE, f"oneDNN has no {variant.precision} on this CPU.")
     return None

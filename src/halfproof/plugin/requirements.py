@@ -4,6 +4,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -12,13 +13,28 @@ from halfproof.hardware.devices import DEVICES
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.plugin.rows import TIMED
 from halfproof.plugin.scopes import marks_asked_for
-from halfproof.record.headline import why_skipped
+from halfproof.record.headline import has_device, why_skipped
 from halfproof.record.origin import Machine
 from halfproof.record.rows import Row, device_kind, judged
 from halfproof.record.verdicts import Cause, Verdict
 
 BASELINE, NONE = "baseline", "none"
 REQUIRABLE = (*PRECISIONS, *DEVICES, BASELINE, NONE)
+
+
+@dataclass(frozen=True)
+class _Gap:
+    marks: Collection[str]  # of the test
+    what: str
+    skipped: Sequence[Row] = ()
+
+    def counts_against(self, name: str, machine: Machine) -> bool:
+        """A device is required only for the precisions that it has."""
+        lacks_the_precision = bool(self.skipped) and all(
+            row.cause == Cause.NO_HARDWARE and has_device(machine, row.device)
+            for row in self.skipped
+        )
+        return name in self.marks and not (name in DEVICES and lacks_the_precision)
 
 
 class Requirements:
@@ -30,28 +46,28 @@ class Requirements:
         self._lacking_hardware: dict[str, list[Row]] = {
             name: [] for name in PRECISIONS if name in implied and name not in names
         }
-        self._gaps: list[tuple[Collection[str], str]] = []  # (a test's markers, what happened)
+        self._gaps: list[_Gap] = []
 
     def observe(
         self, report: pytest.TestReport, marks: Collection[str], rows: Sequence[Row]
     ) -> None:
-        gaps = [row.cause for row in rows if _leaves_a_gap(row)]
+        gaps = [row for row in rows if _leaves_a_gap(row)]
         ended_on_a_row = any(row.verdict != Verdict.PASS for row in rows)
         if gaps or (report.skipped and not ended_on_a_row):
-            what = f"{report.nodeid} was skipped" + "".join(f" ({gap})" for gap in gaps)
-            self._gaps.append((marks, what))
+            what = f"{report.nodeid} was skipped" + "".join(f" ({row.cause})" for row in gaps)
+            self._gaps.append(_Gap(marks, what, gaps))
         for row in rows:
             if row.cause == Cause.NO_HARDWARE and (row.is_timed or TIMED in marks):
                 self._lacking_hardware.get(row.precision, []).append(row)
 
     def miss(self, what: str, marks: Collection[str] = REQUIRABLE) -> None:
         """Tests that were never collected may have had any precision and device."""
-        self._gaps.append((marks, what))
+        self._gaps.append(_Gap(marks, what))
 
     def unmet(self, rows: Sequence[Row], machine: Machine) -> Iterator[str]:
         proven = {name for row in judged(rows) for name in (row.precision, device_kind(row.device))}
         for name in self._names:
-            if gaps := [what for marks, what in self._gaps if name in marks]:
+            if gaps := [gap.what for gap in self._gaps if gap.counts_against(name, machine)]:
                 yield f"{name} is required, but {gaps[0]}{and_more(gaps)}."
             elif name not in proven:
                 yield f"{name} is required, but no test judged it."

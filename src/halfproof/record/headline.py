@@ -51,6 +51,11 @@ def status(document: Document) -> tuple[Verdict, str]:
     return Verdict.SKIPPED, " ".join(sentences)
 
 
+def has_device(machine: Machine, device: str) -> bool:
+    index = device.partition(":")[2] or "0"
+    return device_kind(device) == "cpu" or index in map(str, range(len(machine["gpus"])))
+
+
 def why_skipped(rows: Sequence[Row], machine: Machine) -> str:
     emulated: dict[str, set[str]] = {}
     others = []
@@ -59,10 +64,9 @@ def why_skipped(rows: Sequence[Row], machine: Machine) -> str:
             others.append(f"{row.backend} cannot run here")
         elif row.cause != Cause.NO_HARDWARE:
             others.append(_WHY.get(row.cause, "it was skipped"))
-        elif device_kind(row.device) == "cpu":
-            emulated.setdefault("CPU", set()).add(row.precision.upper())
-        elif (row.device.partition(":")[2] or "0") in map(str, range(len(machine["gpus"]))):
-            emulated.setdefault("GPU", set()).add(row.precision.upper())
+        elif has_device(machine, row.device):
+            unit = "CPU" if device_kind(row.device) == "cpu" else "GPU"
+            emulated.setdefault(unit, set()).add(row.precision.upper())
         else:
             others.append(f"this machine has no {row.device} device")
     lacks = [

@@ -1,7 +1,8 @@
 """One batch of a case's data."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Self
 
 import torch
@@ -12,6 +13,11 @@ from halfproof.errors import UsageError
 from halfproof.tensors import copied, map_tensors, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def may_stay_on_cpu(tensor: Tensor) -> bool:
+    """PyTorch wants lengths, offsets and the sizes of splits there."""
+    return tensor.dim() <= 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -45,9 +51,18 @@ class Batch:
                 return len(tensor)
         raise UsageError("A batch holds no tensor with a batch dimension.")
 
-    def arguments(self, device: torch.device) -> Arguments:
-        """Fresh copies of the inputs, since a model may write into them."""
-        inputs = copied(self.inputs, device)
+    def arguments(self, device: torch.device, on_cpu: Collection[int] = ()) -> Arguments:
+        """Fresh copies of the inputs, since a model may write into them.
+
+        The tensors at the places `on_cpu` are not moved to the device.
+        """
+        inputs = copied(self.inputs, None if on_cpu else device)
+        if on_cpu:
+            places = count()
+            inputs = map_tensors(
+                lambda x: x if next(places) in on_cpu and may_stay_on_cpu(x) else x.to(device),
+                inputs,
+            )
         if isinstance(inputs, Mapping):
             return (), dict(inputs)
         # A DataLoader turns a tuple into a list.

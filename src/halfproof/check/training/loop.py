@@ -53,7 +53,8 @@ def clean_start(seed: int) -> Iterator[None]:
             "loop's own autocast would keep its casts of the first weights."
         )
     with ExitStack() as stack:
-        stack.enter_context(switches_preserved(range(torch.accelerator.device_count())))
+        accelerators = torch.accelerator.device_count() * torch.accelerator.is_available()
+        stack.enter_context(switches_preserved(range(accelerators)))
         stack.enter_context(patch.dict(os.environ))  # frameworks keep seeds and precisions there
         stack.enter_context(_fresh_accelerate())
         stack.enter_context(torch.inference_mode(False))

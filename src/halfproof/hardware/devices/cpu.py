@@ -15,6 +15,7 @@ _INSTRUCTIONS = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("avx512_fp16", "amx_fp16", "asimdhp"),
 }
+_IN_TORCH = {"asimdhp": "fp16_arith"}
 # Caps under which oneDNN still accepts the precision, but emulates it.
 _BEFORE_BF16 = ("AVX512_CORE", "AVX512_CORE_VNNI")
 
@@ -27,10 +28,13 @@ class Cpu(Device):
         return None
 
     def computes(self, precision: str) -> bool:
+        if precision not in _INSTRUCTIONS:
+            return True
+        if not torch.backends.mkldnn.is_available():  # as on macOS, where ATen's kernels run
+            return bool(_instructions(precision))
         # It takes both the instructions and oneDNN's consent.
-        return precision not in _INSTRUCTIONS or (
+        return (
             bool(_instructions(precision))
-            and torch.backends.mkldnn.is_available()
             and bool(torch.backends.mkldnn.enabled)
             and getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
             and _onednn_cap() not in _BEFORE_BF16
@@ -55,7 +59,12 @@ def _cpu_model() -> str | None:
 
 
 def _instructions(precision: str) -> list[str]:
-    return [name for name in _INSTRUCTIONS[precision] if name in _cpu().get("flags", ())]
+    """Newer PyTorch knows them on every system, and py-cpuinfo only on Linux."""
+    names = _INSTRUCTIONS[precision]
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return [name for name in names if name in _cpu().get("flags", ())]
+    capabilities = torch.cpu.get_capabilities()
+    return [name for name in names if capabilities.get(_IN_TORCH.get(name, name))]
 
 
 def _onednn_cap() -> str | None:

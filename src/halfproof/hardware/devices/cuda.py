@@ -22,7 +22,7 @@ class Cuda(Device):
         return needed is None or torch.cuda.get_device_capability(self.torch) >= needed
 
     def describe(self) -> dict[str, Any]:
-        return {"gpus": list(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))}
+        return {"gpus": list(map(torch.cuda.get_device_name, range(self.count())))}
 
     def start_timer(self) -> Callable[[], float]:
         self.synchronize()
