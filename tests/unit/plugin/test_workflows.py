@@ -43,7 +43,8 @@ def teardown_module():
     machine.describe_machine = real
 
 case = clock.case(0.03, 0.015)
-cases = hp.parametrize(case, replace(case, name="large", skip_emulated=True), devices=[{0!r}], backends=["native"])
+large = replace(case, name="large", skip_emulated=True)
+cases = hp.parametrize(case, large, devices=[{0!r}], backends=["native"])
 
 @cases
 def test_accuracy(trial):
