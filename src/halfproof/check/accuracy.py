@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 
 from tqdm import tqdm
 
 from halfproof.candidates.variant import Variant
+from halfproof.check.fp32_store import Fp32Store, StaleError
 from halfproof.check.merge import merged
 from halfproof.check.own_process import where_it_is_safe
 from halfproof.check.predictions import Evidence, changes_in, gather_evidence
@@ -26,11 +28,18 @@ from halfproof.text import printable
 
 
 def run_accuracy(
-    case: Case, variant: Variant, max_drop: Limit, *, progress: bool = False, shard: Shard = WHOLE
+    case: Case,
+    variant: Variant,
+    max_drop: Limit,
+    *,
+    progress: bool = False,
+    shard: Shard = WHOLE,
+    store: Fp32Store | None = None,
 ) -> AccuracyResult:
     """Under torchrun every rank must call it, and each gets the result for all the data."""
     require_fraction("max_drop", as_share(max_drop))
-    measure = partial(_measure, case, variant, progress, shard)
+    store = None if variant.candidate.needs_own_process else store
+    measure = partial(_measure, case, variant, progress, shard, store)
     parts = shard.gather(reason_to_skip_case(case, variant) or where_it_is_safe(variant, measure))
     evidence, fallbacks = [], dict[str, None]()
     for part in parts:
@@ -42,15 +51,25 @@ def run_accuracy(
 
 
 def _measure(
-    case: Case, variant: Variant, progress: bool, shard: Shard
+    case: Case, variant: Variant, progress: bool, shard: Shard, store: Fp32Store | None
+) -> tuple[Evidence, dict[str, None]]:
+    with suppress(StaleError):
+        return _one_pass(case, variant, progress, shard, store)
+    return _one_pass(case, variant, progress, shard, None)
+
+
+def _one_pass(
+    case: Case, variant: Variant, progress: bool, shard: Shard, store: Fp32Store | None
 ) -> tuple[Evidence, dict[str, None]]:
     with open_session(case, variant) as session:
         batches = case.batches()
         first = next(batches)
-        fp32, candidate = session.reference(first), session.runner(variant.candidate)
+        fp32, candidate = session.reference(first, store), session.runner(variant.candidate)
         auditor = session.auditor(variant.candidate)
         with scoring_progress(case, chain([first], batches), progress) as stream:
-            evidence = gather_evidence(case.task, stream, fp32, candidate, auditor, shard=shard)
+            evidence = gather_evidence(
+                case.task, stream, fp32, candidate, auditor, shard=shard, known=session.known
+            )
     return evidence, session.fallbacks
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from halfproof.candidates.variant import Subject, Variant
 from halfproof.check.accuracy import run_accuracy
+from halfproof.check.fp32_store import Fp32Store
 from halfproof.check.reproduce import AnyResult, reproduction
 from halfproof.check.settings import Settings
 from halfproof.check.shards import WHOLE, Shard
@@ -55,6 +56,7 @@ class Policy:
     shard: Shard = WHOLE
     training_limits: Mapping[str, float] = field(default_factory=dict)
     max_memory: MemoryLimit | None = None
+    store: Fp32Store | None = None  # for a front end that judges a case in several ways
 
     def settle(self, result: AnyResult) -> AnyResult:
         """Adds the waiver, if the settings accept this failure."""
@@ -93,7 +95,9 @@ def gate(
 
     most = policy.max_drop or policy.settings.limit("max-drop", trial) or check.max_drop
     if policy.diagnose is None or not policy.always_diagnose:
-        result = run_accuracy(case, variant, most, progress=policy.progress, shard=policy.shard)
+        result = run_accuracy(
+            case, variant, most, progress=policy.progress, shard=policy.shard, store=policy.store
+        )
         if (
             policy.diagnose is None
             or result.cause not in DIAGNOSABLE

@@ -9,7 +9,8 @@ import torch
 
 from halfproof.candidates.audit import Audit
 from halfproof.check.auditor import Auditor
-from halfproof.check.overflow import first_overflow
+from halfproof.check.fp32_side import Fp32Side, Reading
+from halfproof.check.fp32_store import Known
 from halfproof.check.runner import CandidateError, Runner
 from halfproof.check.shards import WHOLE, Shard
 from halfproof.errors import UsageError
@@ -76,13 +77,16 @@ def gather_evidence(
     auditor: Auditor,
     observe: Callable[[Batch, Sequence[Compared | None] | None], None] | None = None,
     shard: Shard = WHOLE,
+    known: Known | None = None,
 ) -> Evidence:
     """Stops early when FP32 disagrees with itself or the candidate raises.
 
     `observe` is shown each batch with its examples, or with None if the candidate raised.
     """
     evidence, position = Evidence(task.new_accumulator()), 0
-    suspect: tuple[float, int, Batch, Predictions] | None = None
+    side = Fp32Side(task, fp32, known)
+    # The batch that changed the most, among those that were run and those that were recalled.
+    suspects: dict[bool, tuple[float, int, Batch, Reading]] = {}
     unaudited: list[Batch] = []
     for other in task.other_batches():
         evidence.fingerprint.add(other)
@@ -91,7 +95,8 @@ def gather_evidence(
         evidence.fingerprint.add(batch)
         if not shard.owns(number):
             continue
-        before = fp32.read(task, batch)
+        reading = side.read(batch)
+        before = reading.predictions
         batch = task.labelled(batch, before)
         examples: list[Compared | None] = []
         try:
@@ -99,20 +104,24 @@ def gather_evidence(
             if number in _AUDITED_BATCHES:
                 for each in [batch] if number else [batch, *unaudited]:
                     evidence.audit.merge(auditor.audit(each))
-            examples = compare(task, batch, before, candidate)
+            is_fp32_again = reading.is_stored and candidate.candidate.is_reference
+            examples = compare(task, batch, before, None if is_fp32_again else candidate)
         except CandidateError as error:
             evidence.error = error
         if number in _AUDITED_BATCHES and candidate.candidate.precision.name == "fp16":
-            evidence.fp16_overflow = evidence.fp16_overflow or first_overflow(fp32, batch)
+            evidence.fp16_overflow = evidence.fp16_overflow or side.overflow(batch)
         if observe:
             observe(batch, None if evidence.error else examples)
 
         harms = [example.harm for example in examples if example and example.changed]
-        if number == 0 or evidence.error or (harms and not evidence.changed):
-            if not repeats(before, fp32.read(task, batch)):
+        is_first = number == 0 or (harms and not evidence.changed)
+        if evidence.error or (is_first and not reading.is_recalled):
+            if not side.repeats(reading, batch):
                 evidence.unrepeatable_batch = number
-        elif harms and (suspect is None or max(harms) > suspect[0]):
-            suspect = max(harms), number, batch, before
+        elif harms or reading.is_recalled:
+            harm, worst = max(harms, default=-torch.inf), suspects.get(reading.is_recalled)
+            if worst is None or harm > worst[0]:
+                suspects[reading.is_recalled] = harm, number, batch, reading
         if evidence.error or evidence.unrepeatable_batch is not None:
             return evidence
 
@@ -122,8 +131,11 @@ def gather_evidence(
         position += len(examples)
 
     # Randomness that few inputs reach would show in the batch that changed the most.
-    if suspect and not repeats(suspect[3], fp32.read(task, suspect[2])):
-        evidence.unrepeatable_batch = suspect[1]
+    for _, number, batch, reading in suspects.values():
+        if not side.repeats(reading, batch):
+            evidence.unrepeatable_batch = number
+            return evidence
+    side.keep()
     return evidence
 
 
@@ -141,9 +153,10 @@ def _labelled_alike(task: Task, batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def compare(
-    task: Task, batch: Batch, before: Predictions, candidate: Runner
+    task: Task, batch: Batch, before: Predictions, candidate: Runner | None
 ) -> list[Compared | None]:
-    after = candidate.read(task, batch)
+    """With no candidate, FP32 is paired with itself."""
+    after = candidate.read(task, batch) if candidate else before
     if mismatch := task.mismatch(before, after):
         raise CandidateError(f"its outputs do not pair with FP32's: {mismatch}.")
     pairs = task.pair(before, after, batch)
@@ -178,25 +191,3 @@ def changes_in(evidence: Evidence) -> tuple[int, list[Change]]:
         return evidence.changed, evidence.worst_changes
     changed, worst = ranked
     return changed, [Change(*each) for each in worst[:changed]]
-
-
-def repeats(first: Predictions, second: Predictions) -> bool:
-    """Whether two FP32 runs agree, but for the rounding that a changed order of sums brings."""
-    if _shapes(first) != _shapes(second):
-        return False
-    for one, other in zip(first, second, strict=True):
-        if not one.is_floating_point():
-            if not torch.equal(one, other):
-                return False
-            continue
-        finite = one.isfinite()
-        moved = one[finite & (one != other)]
-        # The spread alone would be swamped by one mask constant, and the size by a shared offset.
-        scale = min(one[finite].std(correction=0), moved.abs().median()) if len(moved) else 0
-        if not torch.allclose(one, other, rtol=1e-5, atol=1e-4 * float(scale), equal_nan=True):
-            return False
-    return True
-
-
-def _shapes(reading: Predictions) -> list[list[int]]:
-    return [list(tensor.shape) for tensor in reading]

@@ -16,6 +16,7 @@ from halfproof.candidates.native import Native
 from halfproof.candidates.variant import Variant
 from halfproof.check.auditor import Auditor
 from halfproof.check.caches import Caches, filled_caches
+from halfproof.check.fp32_store import Fp32Store, Known
 from halfproof.check.instances import Instances
 from halfproof.check.placement import could_stay, staying_on_cpu
 from halfproof.check.provenance import Provenance
@@ -49,7 +50,8 @@ class Session:
         self._caches = Caches()
         self._fp32_auditor: Auditor | None = None
         self._reference: Runner | None = None
-        self._on_cpu = frozenset[int]()
+        self._on_cpu, self._case = frozenset[int](), case
+        self.known: Known | None = None  # from the case's earlier trials
         self.fp32_audit = Audit()  # of the first batch, once there is a reference
         self._calls = case.call, case.task.watched_call(case.call)
 
@@ -73,16 +75,23 @@ class Session:
     def auditor(self, candidate: Candidate) -> Auditor:
         return Auditor(self.runner(candidate), self._provenance, self._fp32_auditor)
 
-    def reference(self, first: Batch) -> Runner:
+    def reference(self, first: Batch, store: Fp32Store | None = None) -> Runner:
         """Stock FP32, shown on the first batch to run, and to be FP32. Ask for it first."""
         if self._device.type != "cpu" and could_stay(first):
             self._on_cpu = staying_on_cpu(
                 first,
                 self.runner(Native(FP32)),
             )
-        self._examine(auditor := self.auditor(Native(FP32)), first)
-        self._fp32_auditor = auditor if self.variant.candidate.is_brought else None
-        del auditor  # before another copy is made
+        fresh, is_brought = self.runner(Native(FP32)), self.variant.candidate.is_brought
+        self.known = store.about(self._case, fresh.model, self._device) if store else None
+        if self.known and self.known.audit and not is_brought:
+            self.fp32_audit, self._reference = self.known.audit, fresh
+            return fresh
+        self._examine(auditor := Auditor(fresh, self._provenance), first)
+        self._fp32_auditor = auditor if is_brought else None
+        if self.known and self._caches == Caches():
+            self.known.audit = self.fp32_audit
+        del auditor, fresh  # before another copy is made
         self._reference = self.runner(Native(FP32))
         return self._reference
 

@@ -77,6 +77,12 @@ def switches_preserved(accelerators: Iterable[torch.device | int]) -> Iterator[N
         yield
 
 
+def random_state(device: torch.device) -> tuple[object, ...]:
+    """All that `state_preserved` puts back."""
+    own = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
+    return torch.get_rng_state(), *own, np.random.get_state(), random.getstate()
+
+
 def pin_true_fp32(threads: int | None) -> None:
     """Call inside `state_preserved`, after the user's code that might set these itself."""
     for name in _FAST_MATH_VARIABLES:

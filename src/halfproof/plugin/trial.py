@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from halfproof.candidates.variant import Variant
+from halfproof.check.fp32_store import Fp32Store
 from halfproof.check.gate import Accuracy, Policy, Speed, gate
 from halfproof.check.speed import DEFAULT_BUDGET
 from halfproof.check.training.gate import gate_training
@@ -27,6 +28,8 @@ from halfproof.tasks.case import Case
 from halfproof.text import printable
 
 AnyResult = TypeVar("AnyResult", AccuracyResult, SpeedResult, TrainingResult, OpResult)
+
+_STORE = pytest.StashKey[Fp32Store]()
 
 
 class Trial:
@@ -78,6 +81,7 @@ class Trial:
             _policy(self._item),
             max_drop=options.halfproof_max_drop,
             min_speedup=speed_limit(options, variant.names(self.case.name)),
+            store=self._item.config.stash.setdefault(_STORE, Fp32Store()),
             diagnose=run_diagnosis if options.halfproof_diagnose else None,
         )
         return gate(check, self.case, variant, policy).result

@@ -9,6 +9,7 @@ import torch
 from halfproof.candidates import BACKENDS
 from halfproof.candidates.candidate import Candidate
 from halfproof.candidates.variant import Variant
+from halfproof.check.fp32_store import Fp32Store
 from halfproof.check.gate import Policy
 from halfproof.check.reproduce import address_of
 from halfproof.check.session import reason_to_skip_case
@@ -106,6 +107,8 @@ class Search:
                 raise UsageError(f"Nothing can run: {skipped.reason}")
         if not self.jobs or len({case.name for case in self.jobs}) < len(self.jobs):
             raise UsageError("Give one case, or several with names of their own.")
+        store = Fp32Store()
+        self.jobs = {case: replace(policy, store=store) for case, policy in self.jobs.items()}
         ends = (_ACCURACY_ENDS, _HEAT_ENDS, 1.0)
         deadlines = (Deadline.after(share * self.options.budget) for share in ends)
         with progress_line("Judging stock FP32", self.options.progress) as self._bar:
