@@ -107,13 +107,14 @@ class _Differentiable(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
-torch.library.define(
-    "halfproof::gelu",
-    "(Tensor x, Tensor? bias, bool fast_math) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
-)
-torch.library.impl("halfproof::gelu", "default", _forward_kernel)
-torch.library.register_fake("halfproof::gelu", _like_x)
-torch.library.register_autograd("halfproof::gelu", _backward, setup_context=_remember)
+if not hasattr(torch.ops.halfproof, "gelu"):  # a reload would define it twice
+    torch.library.define(
+        "halfproof::gelu",
+        "(Tensor x, Tensor? bias, bool fast_math) -> Tensor",
+        tags=[torch.Tag.pt2_compliant_tag],
+    )
+    torch.library.impl("halfproof::gelu", "default", _forward_kernel)
+    torch.library.register_fake("halfproof::gelu", _like_x)
+    torch.library.register_autograd("halfproof::gelu", _backward, setup_context=_remember)
 _gelu_backward.register_fake(_like_x)
 _gelu = torch.ops.halfproof.gelu.default

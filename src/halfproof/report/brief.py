@@ -110,7 +110,7 @@ def _lines(table: Table) -> list[str]:
         disable_numparse=True,
         colalign=["right" if numeric else "left" for numeric in table.numeric],
     )
-    return [f"  {line}" for line in grid.splitlines()]
+    return grid.splitlines()
 
 
 def _wrapped(lines: Iterable[str]) -> list[str]:

@@ -83,7 +83,7 @@ def test_a_known_failure_is_waived_for_its_own_cause_only(gate, pytester):
     pytester.makepyprojecttoml(WAIVER.format("not-low-precision"))
     run = gate(STAYS_FP32)
     run.assert_outcomes(xfailed=1, deselected=2)
-    run.stdout.fnmatch_lines(["*no (not-low-precision, known)*", "*but for 1 known failure."])
+    run.stdout.fnmatch_lines(["*fails (not-low-precision, known).", "*but for 1 known failure."])
     assert (run.ret, results(pytester)["notes"]) == (0, [])
     assert "The port is under way." in (pytester.path / "halfproof-report/report.md").read_text()
 
@@ -95,7 +95,7 @@ def test_rules_that_match_nothing_are_reported(gate, pytester):
     elsewhere = WAIVER.format("slow") + 'device = "cuda"\n'
     stale_limit = LIMIT + 'case = "renamed"\nmax-drop = 0.001\n'
     pytester.makepyprojecttoml(WAIVER.format("accuracy") + elsewhere + stale_limit)
-    gate(HEALTHY).stdout.fnmatch_lines(["*entry 1 of limits*no test*", "*no accuracy failure*"])
+    gate(HEALTHY).stdout.fnmatch_lines(["*entry 1 of limits*no test*", "*matches no accuracy*"])
     assert len(results(pytester)["notes"]) == 2
 
 

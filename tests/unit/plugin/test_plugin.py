@@ -18,7 +18,8 @@ def test_a_passing_run_prints_the_tables_and_writes_every_file(gate, pytester):
         [
             "CPU: *",
             "*torch *, oneDNN *",
-            "Accuracy * native autocast * 0.9* pass",
+            "plain_bf16, BF16 native autocast on cpu: *",
+            "Accuracy * 0.9* pass",
             "*Native FP32*FP32*BF16*BF16/FP32*",
             "FPS (* 1666.67 * 1666.67 * 3333.33 * 2.00 * 2.00 to 2.00 * 1.2 * pass",
             "Verdicts: 2 pass.",
@@ -117,7 +118,7 @@ def test_an_untimed_run_is_skipped_and_leaves_no_old_timings(gate, pytester):
     ],
 )
 def test_require_fails_a_run_that_proved_too_little(gate, arguments, complaint):
-    run = gate(HEALTHY, *arguments)
+    run = gate(HEALTHY, "-v", *arguments)
     assert run.ret == 1
     run.stdout.fnmatch_lines([complaint])
 

@@ -21,7 +21,7 @@ def test_a_row_reaches_every_output_and_a_baseline(gate, pytester, capsys):
     run = gate(TEST.format("healthy", ""), "--junitxml=junit.xml", "--halfproof-require=bf16,cpu")
     run.assert_outcomes(passed=1, deselected=1)
     run.stdout.fnmatch_lines(
-        ["The whole model's update * 0.03 * pass", "digits * training, cpu *yes*"]
+        ["The whole model's update * 0.03 * pass", "digits: BF16 training is safe."]
     )
     assert headline(pytester) == "The gate passes."
     assert "halfproof.training.update_error.value" in Path("junit.xml").read_text()

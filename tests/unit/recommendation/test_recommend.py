@@ -147,8 +147,8 @@ def test_every_job_must_pass(clock):
 
 def test_it_keeps_to_its_budget_and_says_what_it_left(clock):
     case, start = sensor(clock), clock.now
-    advice = hp.recommend(case, budget=3, **NATIVE)
-    assert clock.now - start < 4.5
+    advice = hp.recommend(case, budget=1.5, **NATIVE)
+    assert clock.now - start < 3
     assert "over-budget" in {way.cause for way in advice.others}
 
 

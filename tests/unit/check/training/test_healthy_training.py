@@ -16,7 +16,7 @@ import halfproof as hp
 def passes(function, precision="bf16"):
     loop = function if isinstance(function, hp.Training) else hp.Training("digits", function)
     result = hp.check_training(loop, precision)
-    assert result, result
+    assert result, str(result)
     return result
 
 
@@ -256,7 +256,13 @@ def test_hugging_faces_trainer(tmp_path, monkeypatch):
         model = transformers.BertForSequenceClassification(config)
         is_low = precision == "bf16"
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=10, bf16=is_low, use_cpu=True, save_strategy="no", report_to=[]
+            tmp_path,
+            max_steps=10,
+            per_device_train_batch_size=64,
+            bf16=is_low,
+            use_cpu=True,
+            save_strategy="no",
+            report_to=[],
         )
         model = model.bfloat16() if is_low and low_weights else model
         transformers.Trainer(model, arguments, train_dataset=data).train()
