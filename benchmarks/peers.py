@@ -24,14 +24,18 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import halfproof as hp
+from halfproof.hardware.machine import is_native
 from models.cases import seeded_block
 
 Paths = dict[str, Callable[[], Any]]
 Race = tuple[str, Tensor, Paths]  # its name, the right output, and the paths with ours first
 
-ROUNDS, CALLS = 15, 3
+# An emulated precision is slow on every path, and would take most of the run.
+PRECISIONS = [name for name in ("bf16", "fp16", "fp32") if is_native(name, "cpu")]
+ROUNDS, CALLS, LEAST_SECONDS = 15, 3, 0.02
 # Each turn starts with untimed calls: the last path's threads still spin, and its own are asleep.
 SETTLING = 0.06
+FROZEN: dict[str, Any] = {"freezing": True}
 
 
 class States(nn.Module):
@@ -44,12 +48,13 @@ class States(nn.Module):
 
 
 def pytorch_paths(model: nn.Module, x: Any) -> Paths:
-    return {
-        "halfproof BF16": partial(hp.optimize(model, "bf16"), x),
-        "halfproof FP32": partial(hp.optimize(model, "fp32"), x),
-        "stock FP32": partial(model, x),
-        "stock BF16 autocast": partial(hp.Plan("bf16").apply(model), x),
+    paths: Paths = {
+        f"halfproof {name.upper()}": partial(hp.optimize(model, name), x) for name in PRECISIONS
     }
+    paths["stock FP32"] = partial(model, x)
+    if "bf16" in PRECISIONS:
+        paths["stock BF16 autocast"] = partial(hp.Plan("bf16").apply(model), x)
+    return paths
 
 
 def exported_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:
@@ -61,15 +66,15 @@ def exported_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:
     session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
     paths: Paths = {"ONNX Runtime FP32": lambda: session.run(None, {"x": x.numpy()})[0]}
     core = openvino.Core()
-    for name, hint in (("BF16", "bf16"), ("FP32", "f32")):
+    for name in PRECISIONS:
         settings = {
-            "INFERENCE_PRECISION_HINT": hint,
+            "INFERENCE_PRECISION_HINT": name.replace("fp", "f"),
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,  # or it pins the thread that every other path runs on
         }
         request = core.compile_model(core.read_model(file), "CPU", settings).create_infer_request()
         infer = partial(request.infer, x.numpy(), share_inputs=True, share_outputs=True)
-        paths[f"OpenVINO {name}"] = partial(lambda infer: infer()[0], infer)
+        paths[f"OpenVINO {name.upper()}"] = partial(lambda infer: infer()[0], infer)
     return paths
 
 
@@ -85,11 +90,23 @@ def gru_races(threads: int) -> Iterator[Race]:
 
 
 def bert_races(threads: int) -> Iterator[Race]:
-    model, x = seeded_block().eval(), torch.randn(8, 128, 768)
-    # Freezing lets the compiler pack weights and fuse into oneDNN, as the others do.
-    compiled = torch.compile(hp.Plan("bf16", "cast").apply(model), options={"freezing": True})
-    paths = pytorch_paths(model, x) | {"torch.compile BF16": partial(compiled, x)}
-    yield "BERT-base block, 8 x 128", model(x), paths | exported_paths(model, x, threads)
+    model = seeded_block().eval()
+    for batch, length in ((8, 128), (1, 32)):
+        x = torch.randn(batch, length, 768)
+        paths = pytorch_paths(model, x) | exported_paths(model, x, threads)
+        if "bf16" in PRECISIONS:
+            # Freezing lets the compiler pack weights and fuse into oneDNN, as the others do.
+            cast = hp.Plan("bf16", "cast").apply(model)
+            paths["torch.compile BF16"] = partial(torch.compile(cast, options=FROZEN), x)
+        yield f"BERT-base block, {batch} x {length}", model(x), paths
+
+
+def mlp_races(threads: int) -> Iterator[Race]:
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 10)).eval()
+    for batch in (1, 500):
+        x = torch.rand(batch, 64)
+        paths = pytorch_paths(model, x) | exported_paths(model, x, threads)
+        yield f"Digits MLP, batch {batch}", model(x), paths
 
 
 def gelu_races(threads: int) -> Iterator[Race]:
@@ -123,7 +140,8 @@ def race(expected: Tensor, paths: Paths) -> Iterator[tuple[str, float, float, fl
             settled = time.perf_counter() + SETTLING
             while time.perf_counter() < settled:
                 paths[name]()
-            times[name].append(median(_seconds(paths[name]) for _ in range(CALLS)))
+            calls = max(CALLS, int(LEAST_SECONDS / _seconds(paths[name])))
+            times[name].append(median(_seconds(paths[name]) for _ in range(calls)))
     ours = next(iter(times.values()))
     for name, samples in times.items():
         ratio = median(theirs / own for theirs, own in zip(samples, ours, strict=True))
@@ -136,7 +154,7 @@ def _seconds(path: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-RACES = {"gru": gru_races, "bert": bert_races, "gelu": gelu_races}
+RACES = {"gru": gru_races, "bert": bert_races, "mlp": mlp_races, "gelu": gelu_races}
 
 
 @torch.no_grad()
@@ -155,7 +173,7 @@ def main() -> None:
             for work, expected, paths in races(threads):
                 for name, milliseconds, ratio, errors[work, name] in race(expected, paths):
                     cells.setdefault((work, name), []).extend(
-                        [f"{milliseconds:.2f}", f"{ratio:.2f}"]
+                        [f"{milliseconds:.3g}", f"{ratio:.2f}"]
                     )
     headers = [
         f"{unit}, {n} thread{'s' * (n > 1)}" for n in args.threads for unit in ("ms", "ratio")

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
-from types import MappingProxyType
+from math import inf
+from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Literal
 
 import torch
@@ -19,6 +20,8 @@ Untuned = Literal["panels", "onednn-packed", "blas"]
 
 # oneDNN picks the weights' layout for a number of rows. This one serves small and large inputs.
 _TYPICAL_ROWS = 1024
+# For so few, setting up oneDNN's primitive, or MKL's packing, is much of the time.
+_FEW_ROWS = 64
 # Up to this many weights, linear.cpp wins: setting up oneDNN's primitive takes up to 0.2 ms a call.
 _SMALL_WEIGHT = 256 * 256
 # With the tiles in tiles.h, it wins up to 1 MB of FP32 weights.
@@ -39,7 +42,12 @@ class PackedLinear(Tuned):
         return _probe(dtype)
 
     def stock_weights(self) -> Sequence[Tensor]:
-        weight, bias = self.module.weight, self.module.bias
+        module = self.module
+        own = module._parameters  # nn.Module's own look-up takes ten times as long
+        if "weight" in own and "bias" in own and _has_no_such_attribute(module):
+            weight, bias = own["weight"], own["bias"]
+        else:
+            weight, bias = module.weight, module.bias
         return (weight,) if bias is None else (weight, bias)
 
     def forward(self, input: Tensor) -> Tensor | None:
@@ -50,7 +58,8 @@ class PackedLinear(Tuned):
         """None if the stock operator has to run."""
         with torch._C.DisableTorchFunction():  # or each look at a tensor is a call into a mode
             packed = self.packed(x, self._pack)
-            return packed if packed and x.dim() > 1 and x.shape[-1] == packed.inputs else None
+            fits = packed and len(shape := x.shape) > 1 and shape[-1] == packed.inputs
+            return packed if fits else None
 
     def _pack(
         self, dtype: torch.dtype, weight: Tensor, bias: Tensor | None = None
@@ -59,6 +68,12 @@ class PackedLinear(Tuned):
             return None
         outputs, inputs = weight.shape
         return PackedWeights(weight, bias, dtype, self.tuning.get((outputs, inputs)))
+
+
+def _has_no_such_attribute(module: nn.Module) -> bool:
+    """One of the class or the instance would hide a parameter."""
+    attributes = module.__dict__
+    return type(module) is nn.Linear and "weight" not in attributes and "bias" not in attributes
 
 
 class PackedWeights:
@@ -70,24 +85,26 @@ class PackedWeights:
         self.weight, self.bias, self.dtype = weight, bias, dtype
         self.outputs, self.inputs = weight.shape
         self.algorithm = untuned_algorithm(self.outputs, self.inputs, dtype)
+        self._has_panels = not why_no_panels(dtype)
+        self._suits_panels = _suits_panels(self.inputs, dtype)
         self._tuned = tuning.follow(*self._copies()) if tuning else None
 
     def multiply(self, x: Tensor) -> Tensor:
         if self._tuned and (y := self._tuned(x)) is not None:
             return y
+        if self._runs_on_panels(x):
+            return _kernels().linear(x, *self._for_panels)
         if self.algorithm == "blas":
             return F.linear(x, self.weight, self.bias)
-        if self.algorithm == "panels" and not why_no_panels(self.dtype):
-            return torch.ops.halfproof.linear.default(x, *self._for_panels)
         return _multiply(x.to(self.dtype), *self._for_primitive)
 
     def multiply_then_gelu(self, x: Tensor, form: str) -> Tensor | None:
         """`form` is F.gelu's `approximate`. None if the two are better left apart."""
-        if self.algorithm == "onednn-packed":
-            return _multiply(x.to(self.dtype), *self._for_primitive, "gelu", form)
-        if self.algorithm == "blas" or not _tiles_win(self.dtype):
+        if self._runs_on_panels(x):
+            return _kernels().linear_gelu(x, *self._for_panels, form == "tanh")
+        if self.algorithm != "onednn-packed":
             return None
-        return torch.ops.halfproof.linear_gelu.default(x, *self._for_panels, form == "tanh")
+        return _multiply(x.to(self.dtype), *self._for_primitive, "gelu", form)
 
     def multiply_then_add(self, x: Tensor, residual: Tensor) -> Tensor | None:
         with torch._C.DisableTorchFunction():
@@ -95,13 +112,18 @@ class PackedWeights:
                 is_plain(residual, self.dtype)
                 and residual.shape == (*x.shape[:-1], self.outputs)
                 and residual.is_contiguous()  # or the stock sum would have other strides
-                and self.inputs * self.dtype.itemsize <= _LONGEST_ROW
             )
-        # linear.cpp matches oneDNN's blocking on AVX-512. It is untried on AMX, which needs more.
-        wins = self.algorithm == "panels" or (self.algorithm == "onednn-packed" and not _has_amx())
-        if not (fits and wins) or why_no_panels(self.dtype):
+        # linear.cpp matches oneDNN's blocking on AVX-512, and adds for free.
+        matches = self.algorithm == "onednn-packed" and self._suits_panels
+        if not (fits and (matches or self._runs_on_panels(x))):
             return None
-        return torch.ops.halfproof.linear.default(x, *self._for_panels, residual)
+        return _kernels().linear(x, *self._for_panels, residual)
+
+    def _runs_on_panels(self, x: Tensor) -> bool:
+        if self.algorithm == "panels":
+            return self._has_panels
+        with torch._C.DisableTorchFunction():
+            return self._suits_panels and x.numel() <= _FEW_ROWS * self.inputs
 
     @cached_property
     def _for_panels(self) -> tuple[Tensor, Tensor]:
@@ -123,11 +145,28 @@ class PackedWeights:
         )
 
 
-def untuned_algorithm(outputs: int, inputs: int, dtype: torch.dtype) -> Untuned:
+def _suits_panels(inputs: int, dtype: torch.dtype) -> bool:
+    """For a layer that is not small. They are untried on AMX, which needs more blocking."""
+    is_shallow = inputs * dtype.itemsize <= _LONGEST_ROW or _tiles_win(dtype)
+    return is_shallow and not why_no_panels(dtype) and not _has_amx()
+
+
+def untuned_algorithm(outputs: int, inputs: int, dtype: torch.dtype, rows: float = inf) -> Untuned:
     """The algorithm that such a layer runs without a tuning file."""
+    if rows <= _FEW_ROWS and _suits_panels(inputs, dtype):
+        return "panels"
+    if _tiles_win(dtype) and _blas_wins():  # on AVX2 they beat both libraries at any size
+        return "panels"
     if outputs * inputs <= (_TILED_WEIGHT if _tiles_win(dtype) else _SMALL_WEIGHT):
         return "panels"
     return "blas" if dtype == torch.float32 and _blas_wins() else "onednn-packed"
+
+
+@cache
+def _kernels() -> SimpleNamespace:
+    """Without torch.ops' layers of Python. They exist only once the library is loaded."""
+    ops = torch.ops.halfproof
+    return SimpleNamespace(linear=ops.linear.default._op, linear_gelu=ops.linear_gelu.default._op)
 
 
 def _tiles_win(dtype: torch.dtype) -> bool:

@@ -13,17 +13,22 @@ from halfproof.lowering.writes import stamp
 Packed = TypeVar("Packed")
 
 
+# These run on every call of a layer that may take 3 us, so they look up as little as they can.
+_is_autocast_enabled, _get_autocast_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+_is_transformed, _is_grad_enabled = torch._C._are_functorch_transforms_active, torch.is_grad_enabled
+_get_mkldnn_enabled = torch._C._get_mkldnn_enabled
+_ORDINARY, _FP32, _STRIDED = (Tensor, nn.Parameter), torch.float32, torch.strided
+
+
 def ambient_dtype() -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
+    return _get_autocast_dtype("cpu") if _is_autocast_enabled("cpu") else _FP32
 
 
 def is_eager() -> bool:
     """False while calls are traced or transformed, which only the stock operators support."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        _is_compiling() or _is_tracing() or _is_transformed() or forward_ad._current_level >= 0
     )
 
 
@@ -32,15 +37,14 @@ def is_plain(x: Tensor, dtype: torch.dtype) -> bool:
     return (
         is_dense(x)
         and x.numel() > 0
-        and x.dtype in (dtype, torch.float32)
-        and not (x.requires_grad and torch.is_grad_enabled())
+        and x.dtype in (dtype, _FP32)
+        and not (x.requires_grad and _is_grad_enabled())
     )
 
 
 def is_dense(x: Tensor) -> bool:
     """A subclass's storage may not hold its values, as with PyTorch's own causal masks."""
-    is_ordinary = type(x) in (Tensor, nn.Parameter)
-    return is_ordinary and x.is_cpu and x.layout == torch.strided and not x.is_nested
+    return type(x) in _ORDINARY and x.is_cpu and x.layout is _STRIDED and not x.is_nested
 
 
 class Tuned(Method):
@@ -85,18 +89,24 @@ class Tuned(Method):
         if module.training or module._forward_pre_hooks or "parametrizations" in module._modules:
             return None
         dtype = ambient_dtype()
-        if not is_plain(x, dtype) or self.why_unavailable(dtype):
+        if not (is_plain(x, dtype) and _get_mkldnn_enabled()):
             return None
-        weights, stamps = self.stock_weights(), []
+        weights, stamps, needs_grad = self.stock_weights(), [], _is_grad_enabled()
         for weight in weights:
-            if not is_plain(weight, torch.float32) or (latest := stamp(weight)) is None:
-                self._packed = {}
-                return None
-            stamps.append((id(weight), latest))
+            if not is_dense(weight) or (needs_grad and weight.requires_grad):
+                break
+            stamps.append((id(weight), stamp(weight)))
         entry = self._packed.get(dtype)
-        if entry is None or entry[0] != stamps:
-            entry = self._packed[dtype] = stamps, pack(dtype, *weights)
-        return entry[1]
+        if entry is not None and entry[0] == stamps:
+            return entry[1]
+        is_watched = len(stamps) == len(weights) and all(latest for _, latest in stamps)
+        if not (is_watched and all(is_plain(weight, _FP32) for weight in weights)):
+            self._packed = {}
+            return None
+        if self.why_unavailable(dtype):
+            return None
+        self._packed[dtype] = stamps, (packed := pack(dtype, *weights))
+        return packed
 
     def __getstate__(self) -> dict[str, Any]:
         """Packed weights are opaque and tied to this CPU, so a copy packs its own."""

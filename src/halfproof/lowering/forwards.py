@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import chain
 from types import GeneratorType
 from typing import Any
 
@@ -26,6 +25,22 @@ def inside_kept_module() -> bool:
     return getattr(this_thread, "inside", None) is _KEPT
 
 
+def _is_recorded() -> bool:
+    """A compiler or an exporter must see torch.autocast itself."""
+    return torch.compiler.is_compiling() or torch._C._is_torch_function_mode_enabled()
+
+
+def _first_parameter(module: nn.Module) -> Tensor | None:
+    """That of `parameters()`, which takes ten times as long to start."""
+    for parameter in module._parameters.values():
+        if parameter is not None:
+            return parameter
+    for child in module._modules.values():
+        if child is not None and (found := _first_parameter(child)) is not None:
+            return found
+    return None
+
+
 class Lowered(Method):
     """Sets the precision for a call from outside. `copy` is shared by one copy's methods.
 
@@ -42,8 +57,13 @@ class Lowered(Method):
         inside = getattr(this_thread, "inside", None)
         if inside is _KEPT or (inside is self.copy and self.is_transparent):
             return self.call_wrapped(args, kwargs)
-        first = next(chain(self.module.parameters(), tensors_in((args, kwargs))), None)
-        device = "cpu" if first is None else first.device.type
+        first = _first_parameter(self.module)
+        first = next(tensors_in((args, kwargs)), None) if first is None else first
+        device = "cpu" if first is None or first.is_cpu else first.device.type
+        if type(self) is Autocast and device == "cpu" and not _is_recorded():
+            outputs = self._under_cpu_autocast(args, kwargs)
+            is_generator = type(outputs) is GeneratorType
+            return self._stepped(outputs, device, None) if is_generator else outputs
         with self._inside(device, self.autocast()):
             if loan := self.lend(args, kwargs):
                 outputs = loan.returned(loan.run(self.call_wrapped, *loan.arguments))
@@ -98,6 +118,25 @@ class Lowered(Method):
 class Autocast(Lowered):
     def autocast(self) -> AutocastState:
         return self.dtype, True
+
+    def _under_cpu_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What `_inside` does, without its two context managers, which outweigh a small model."""
+        was_on, dtype = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+        cached, before = torch.is_autocast_cache_enabled(), getattr(this_thread, "inside", None)
+        this_thread.inside = self.copy
+        torch.set_autocast_enabled("cpu", True)
+        torch.set_autocast_dtype("cpu", self.dtype)
+        torch.set_autocast_cache_enabled(cached and (was_on or self.name == "forward"))
+        torch.autocast_increment_nesting()
+        try:
+            return self.call_wrapped(args, kwargs)
+        finally:
+            if torch.autocast_decrement_nesting() == 0:
+                torch.clear_autocast_cache()
+            torch.set_autocast_enabled("cpu", was_on)
+            torch.set_autocast_dtype("cpu", dtype)
+            torch.set_autocast_cache_enabled(cached)
+            this_thread.inside = before
 
 
 class CastInputs(Lowered):

@@ -7,14 +7,13 @@ left to share that memory, nothing is copied.
 
 import threading
 from collections.abc import Hashable
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-# New each time that a storage is marked, so one layer cannot hide a write from a tied layer. It is
-# None for memory that others can write to: a mapped file, shared memory or an array's.
-_generations = WeakKeyDictionary[UntypedStorage, object | None]()
+# A storage's attribute. It is new each time that the storage is marked, so one layer cannot hide a
+# write from a tied layer. It is None for memory that others can write to, such as a mapped file.
+_GENERATION = "_halfproof_generation"
 _marking = threading.Lock()
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
@@ -22,12 +21,12 @@ _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 def stamp(weight: Tensor) -> Hashable | None:
     """Stays equal for as long as the weight's values do. None if a write could go unseen."""
     storage = weight.untyped_storage()
-    if not (_is_marked(weight) and _generations.get(storage)):
+    if not (_is_marked(weight) and (generation := getattr(storage, _GENERATION, None))):
         # Beyond the weight and `storage`, a holder may be an array that already has the address.
         is_shared = torch._C._storage_Use_Count(storage._cdata) > 2
-        if is_shared or not _mark(weight):
+        if is_shared or not (generation := _mark(weight)):
             return None
-    return _generations[storage], weight.storage_offset(), weight.shape, weight.stride()
+    return generation, weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
 
 
 def claim(weight: Tensor) -> None:
@@ -37,13 +36,13 @@ def claim(weight: Tensor) -> None:
         _mark(weight)
 
 
-def _mark(weight: Tensor) -> bool:
+def _mark(weight: Tensor) -> object | None:
     storage = weight.untyped_storage()
     with _marking, torch.no_grad():
-        if _generations.get(storage, True):
-            _generations[storage] = object()
+        if getattr(storage, _GENERATION, True):
+            setattr(storage, _GENERATION, object())
             try:
                 torch._lazy_clone(weight)
             except RuntimeError:
-                _generations[storage] = None
-        return _generations[storage] is not None
+                setattr(storage, _GENERATION, None)
+        return getattr(storage, _GENERATION)

@@ -143,7 +143,9 @@ def _tune(
         None if outcome.cause == Cause.NOISY or chosen.algorithm in wrong else chosen.algorithm
     )
     applies, over_untuned = False, None
-    untuned = entrants.get(untuned_algorithm(run.op.m, run.op.k, run.dtype), entrants["blas"])
+    untuned = entrants.get(
+        untuned_algorithm(run.op.m, run.op.k, run.dtype, run.op.n), entrants["blas"]
+    )
     if algorithm and _is_linear_layer(run) and chosen is not untuned:
         layers = _with_bias(untuned, run), _with_bias(chosen, run)
         beaten, over_untuned, _ = _final(*layers, run.device, budget.left)

@@ -23,6 +23,7 @@ LAYERS = {
 @pytest.fixture(autouse=True)
 def large_layers_on_onednn(monkeypatch):
     monkeypatch.setattr(linear, "_blas_wins", lambda: False)
+    monkeypatch.setattr(linear, "_FEW_ROWS", 0)
     with torch.no_grad():
         yield
 

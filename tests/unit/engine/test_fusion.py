@@ -35,6 +35,11 @@ def large_layers_on_onednn(monkeypatch):
     monkeypatch.setattr("halfproof.engine.linear._blas_wins", lambda: False)
 
 
+@pytest.fixture(params=[0, 64], ids=["many-rows", "few-rows"])
+def rows(request, monkeypatch):
+    monkeypatch.setattr("halfproof.engine.linear._FEW_ROWS", request.param)
+
+
 @pytest.fixture(params=[False, True], ids=["no-tiles", "tiles"])
 def tiles(request, monkeypatch):
     monkeypatch.setattr("halfproof.engine.linear._has_fast_tiles", lambda: request.param)
@@ -187,14 +192,17 @@ def test_a_bert_block_runs_as_four_products_one_attention_and_two_norms(
 
 
 @pytest.mark.parametrize(("inputs", "sums"), [(2048, 0), (2049, 1)])
-def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums):
+def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums, monkeypatch):
+    monkeypatch.setattr("halfproof.engine.linear._has_fast_tiles", lambda: False)
+    monkeypatch.setattr("halfproof.engine.linear._has_amx", lambda: False)
+
     class Deep(nn.Module):
         def __init__(self):
             super().__init__()
-            self.linear = nn.Linear(inputs, 8)
+            self.linear = nn.Linear(inputs, 80)
 
         def forward(self, x):
-            return torch.ones(3, 8) + self.linear(x)
+            return torch.ones(3, 80) + self.linear(x)
 
     model, x = Deep(), torch.randn(3, inputs)
     fast = hp.optimize(model, "fp32")
@@ -203,23 +211,26 @@ def test_a_layer_too_deep_for_the_cache_leaves_its_sum_apart(inputs, sums):
 
 
 @pytest.mark.parametrize("form", ["none", "tanh"])
-def test_each_form_of_gelu_stays_itself(form, tiles):
+def test_each_form_of_gelu_stays_itself(form, tiles, rows):
     model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(form)), 3 * torch.randn(40, WIDTH)
     fast = hp.optimize(model, "fp32")
     torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)  # the forms differ by 5e-4
     assert operators(fast, x)["aten::gelu"] == 0
 
 
-def test_large_layers_run_stock_where_that_is_faster(monkeypatch):
+@pytest.mark.parametrize(("tokens", "stock"), [(64, 0), (65, 4)])
+def test_large_layers_run_stock_where_that_is_faster(monkeypatch, tokens, stock):
+    monkeypatch.setattr("halfproof.engine.linear._has_fast_tiles", lambda: False)
+    monkeypatch.setattr("halfproof.engine.linear._has_amx", lambda: False)
     monkeypatch.setattr("halfproof.engine.linear._blas_wins", lambda: True)
-    model, x = BertBlock(BlockConfig(600, 4, 600)).eval(), torch.randn(2, 20, 600)
+    model, x = BertBlock(BlockConfig(600, 4, 600)).eval(), torch.randn(1, tokens, 600)
     fast = hp.optimize(model, "fp32")
     torch.testing.assert_close(fast(x), model(x), atol=2e-5, rtol=0)
     ran = operators(fast, x)
-    assert (ran["aten::addmm"], ran["halfproof::attention"]) == (4, 1)
+    assert (ran["aten::addmm"], ran["halfproof::attention"]) == (stock, 1)
 
 
-def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):
+def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles, rows):
     model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()), torch.randn(5, WIDTH)
     case = hp.Case("fused", model, [(x, None)], hp.Outputs())
     audit = hp.check_accuracy(case, "fp32", backend="onednn").audit
@@ -227,7 +238,7 @@ def test_the_audit_counts_a_product_that_is_fused_with_its_gelu(tiles):
 
 
 @pytest.mark.parametrize("name", [name for name in vars(Layers) if not name.startswith("_")])
-def test_every_call_gives_what_the_model_gives(name, tiles):
+def test_every_call_gives_what_the_model_gives(name, tiles, rows):
     model = Layers().eval()
     fast = hp.optimize(model, "fp32")
     for switch in (False, False, True, False):

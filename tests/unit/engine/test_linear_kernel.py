@@ -16,17 +16,19 @@ def built():
     assert why_no_panels(torch.float32) is None
 
 
-def gelu_of(values, form, width):
+def gelu_of(values, form, width, tiled=None):
     """Each value lands in every column: in whole vectors and, past them, alone."""
     ones, zeros = to_panels(torch.ones(width, 1)), torch.zeros(width)
-    return torch.ops.halfproof.linear_gelu(values[:, None], ones, zeros, form == "tanh")
+    return torch.ops.halfproof.linear_gelu(
+        values[:, None], ones, zeros, form == "tanh", tiled=tiled
+    )
 
 
 @pytest.mark.parametrize("tiled", [False, True])
 @settings(derandomize=True, deadline=None, database=None, max_examples=120)
 @given(
     rows=st.integers(1, 13) | st.sampled_from([64, 65, 129, 200]),
-    inputs=st.sampled_from([1, 2, 31, 32, 257]),
+    inputs=st.sampled_from([1, 2, 31, 32, 257, 769, 1700]),
     outputs=st.sampled_from([1, 16, 17, 64, 65, 200]),
     has_residual=st.booleans(),
 )
@@ -41,11 +43,14 @@ def test_products_of_small_integers_are_exact(tiled, rows, inputs, outputs, has_
 
 
 @both_forms
-def test_the_fused_gelu_is_within_a_few_roundings_of_float64(form):
+@pytest.mark.parametrize("tiled", [False, True])
+def test_the_fused_gelu_is_within_a_few_roundings_of_float64(form, tiled):
     large = torch.logspace(1, 38, 75)
     values = torch.cat([torch.linspace(-10, 10, 100_001), large, -large])
     expected = F.gelu(values.double(), approximate=form)[:, None].expand(-1, 17)
-    torch.testing.assert_close(gelu_of(values, form, 17).double(), expected, atol=1e-7, rtol=3e-7)
+    torch.testing.assert_close(
+        gelu_of(values, form, 17, tiled).double(), expected, atol=1e-7, rtol=3e-7
+    )
 
 
 @both_forms

@@ -11,9 +11,60 @@ namespace {
 
 constexpr int64_t kGrain = 1 << 15;
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+constexpr int64_t kStage = 256;
+
+// Three short loops, not one long one, so that the CPU overlaps far more of their iterations.
+template <typename T>
+void fast_gelu_in_stages(const T* x, T* y) {
+  alignas(64) float inputs[kStage], odds[kStage];
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kStage; i += kLanes) {
+    const Floats input = load(x + i);
+    store(inputs + i, input);
+    store(odds + i, gelu_exponent(clamp_for_gelu(input)));
+  }
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kStage; i += kLanes) {
+    store(odds + i, 1.f + power_of_two<true>(load(odds + i)));
+  }
+  const auto result = [&](int64_t i) {
+    const Floats input = load(inputs + i);
+    return input < kLowest ? Floats{} : input / load(odds + i);
+  };
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < kStage; i += 2 * kLanes) {
+    if constexpr (std::is_same_v<T, c10::BFloat16>) {
+      // Ties round away from zero. A NaN here is x's own, so it has no low bits to carry.
+      const auto rounded = [&](int64_t k) { return (__m256i)(((Words)result(k) + 0x8000) >> 16); };
+      const __m256i halves = _mm256_packus_epi32(rounded(i), rounded(i + kLanes));
+      _mm256_storeu_si256((__m256i*)(y + i), _mm256_permute4x64_epi64(halves, 0b11011000));
+    } else {
+      store(y + i, result(i));
+      store(y + i + kLanes, result(i + kLanes));
+    }
+  }
+}
+
+template <typename T>
+void fast_gelu(const T* x, T* y, int64_t count) {
+  const int64_t whole = count / kStage * kStage;
+  for (int64_t i = 0; i < whole; i += kStage) fast_gelu_in_stages(x + i, y + i);
+  if (const int64_t rest = count - whole) {
+    T some_x[kStage] = {}, some_y[kStage];
+    std::copy_n(x + whole, rest, some_x);
+    fast_gelu_in_stages(some_x, some_y);
+    std::copy_n(some_y, rest, y + whole);
+  }
+}
+#endif
+
 // `bias` and `upstream` may be null. The last few values go through the same code, padded.
 template <typename T, bool kFast, bool kSlope>
 void run_span(const T* x, const float* bias, const T* upstream, T* y, int64_t count) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (kFast && !kSlope && !bias) return fast_gelu(x, y, count);
+#endif
   const int64_t whole = count / kLanes * kLanes;
 #pragma GCC unroll 2
   for (int64_t i = 0; i < whole; i += kLanes) {

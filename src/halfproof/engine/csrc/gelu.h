@@ -24,15 +24,23 @@ Floats power_of_two(Floats t) {
   return (Floats)((Words)series + ((Words)shifted << 23));
 }
 
+inline Floats clamp_for_gelu(Floats x) {
+  return larger(splat(kLowest), smaller(splat(kHighest), x));
+}
+
+// -2u as a power of 2.
+inline Floats gelu_exponent(Floats clamped) {
+  constexpr float kToBase2 = -1.44269504f;
+  return clamped * (kToBase2 * kLinear + kToBase2 * kCubic * (clamped * clamped));
+}
+
 // The tanh form, as x * sigmoid(2u) with u = sqrt(2 / pi) (x + 0.044715 x^3). That needs one
 // exponential, and does not cancel in the left tail as 1 + tanh(u) does. With kSlope it gives the
 // derivative. A NaN in x reaches either through the last product.
 template <bool kFast, bool kSlope>
 Floats gelu_tanh(Floats x) {
-  constexpr float kToBase2 = -1.44269504f;
-  const Floats clamped = larger(splat(kLowest), smaller(splat(kHighest), x));
-  const Floats square = clamped * clamped;
-  const Floats odds = power_of_two<kFast>(clamped * (kToBase2 * kLinear + kToBase2 * kCubic * square));
+  const Floats clamped = clamp_for_gelu(x), square = clamped * clamped;
+  const Floats odds = power_of_two<kFast>(gelu_exponent(clamped));
   const Floats gate = kFast ? rough_reciprocal(1.f + odds) : 1.f / (1.f + odds);
   const Floats value =
       kSlope ? gate * (1.f + odds * gate * clamped * (kLinear + 3 * kCubic * square)) : x * gate;

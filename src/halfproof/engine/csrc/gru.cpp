@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "panels.h"
+#include "tiles.h"
 
 namespace halfproof {
 namespace {
@@ -84,14 +84,14 @@ void run_group(const Layer<T>& layer, int64_t direction, int64_t group, int64_t 
       }
     }
     if (gathered == 0) break;  // this group's sequences have all ended
-    multiply(gathered, depth, columns, inputs.at(0),
-             layer.input_weights + direction * columns * depth, from_input.at(0));
+    multiply_quickly(gathered, depth, columns, inputs.at(0),
+                     layer.input_weights + direction * columns * depth, from_input.at(0));
 
     for (int64_t used = 0; step < end; ++step) {
       const int64_t rows = rows_at(step);
       if (rows == 0) continue;
-      multiply(rows, width, columns, operand.at(0),
-               layer.state_weights + direction * columns * width, from_state.at(0));
+      multiply_quickly(rows, width, columns, operand.at(0),
+                       layer.state_weights + direction * columns * width, from_state.at(0));
       for (int64_t row = 0; row < rows; ++row, ++used) {
         T* next = operand.at(row * width);
         update_state(width, from_input.at(used * columns), from_state.at(row * columns),

@@ -47,7 +47,13 @@ inline void store(float* to, Floats value) { std::memcpy(to, &value, sizeof valu
 inline void store(c10::BFloat16* to, Floats value) {
   const Words bits = (Words)value;
   const Words rounded = value == value ? bits + 0x7fff + ((bits >> 16) & 1) : bits | 0x400000;
+#if defined(__AVX2__) && !defined(__AVX512F__)  // where GCC takes ten instructions to narrow
+  const __m256i words = (__m256i)(rounded >> 16);
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
   const Halves halves = __builtin_convertvector(rounded >> 16, Halves);
+#endif
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
 
@@ -61,9 +67,13 @@ inline void store(c10::Half* to, Floats value) {
 }
 #else
 inline Floats load(const c10::BFloat16* from) {
+#if defined(__AVX2__)  // GCC would widen each half of the vector apart
+  return (Floats)((Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from)) << 16);
+#else
   Halves halves;
   std::memcpy(&halves, from, sizeof halves);
   return (Floats)(__builtin_convertvector(halves, Words) << 16);
+#endif
 }
 #if defined(__AVX2__)
 inline Floats load(const c10::Half* from) {
@@ -103,6 +113,10 @@ void convert(const float* from, int64_t count, T* to) {
 inline Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats rough_reciprocal(Floats x) { return _mm512_rcp14_ps(x); }  // within 2^-14
+#elif defined(__AVX2__)
+inline Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats rough_reciprocal(Floats x) { return 1.f / x; }  // AVX2's own is only within 2^-12
 #else
 inline Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats larger(Floats a, Floats b) { return a > b ? a : b; }

@@ -20,7 +20,6 @@ constexpr int64_t kBriefWork = 4096;  // rows x panels x depth: less than waking
 template <typename T, typename Y, bool kTiled = false, typename Activation = std::identity>
 at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const at::Tensor& bias,
                       const Optional& residual) {
-  constexpr int64_t kStep = kTiled ? kTileHeight : kMaxRows;
   const Rows<T> x(input);
   const float* in_place = kTiled ? input.const_data_ptr<float>() : nullptr;
   const int64_t count = input.numel() / x.size, outputs = bias.numel();
@@ -41,31 +40,36 @@ at::Tensor run_linear(const at::Tensor& input, const at::Tensor& panels, const a
   const int64_t parts = is_brief ? 1 : std::min(all_panels, threads / std::gcd(threads, blocks));
   at::parallel_for(0, blocks * parts, 1, [&](int64_t begin, int64_t end) {
     const Scratch<T> block(kTiled ? 0 : kMaxRows * x.depth);
-    const Scratch<float> sums(kStep * kPanel);
+    const Scratch<float> sums(kMaxRows * kPanel);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task / parts * height, last = std::min(first + height, count);
+      if (first >= last) continue;
       if (!kTiled && (task == begin || task % parts == 0)) {
         for (int64_t i = first; i < last; ++i) x.copy_padded(i, block.at((i - first) * x.depth));
       }
-      for (int64_t panel = task % parts; panel < all_panels; panel += parts) {
+      const int64_t part = task % parts, last_panel = all_panels * (part + 1) / parts;
+      for (int64_t panel = all_panels * part / parts; panel < last_panel; ++panel) {
         const int64_t column = panel * kPanel, width = std::min(kPanel, outputs - column);
         const T* columns = weights + column * x.depth;
-        for (int64_t top = first; top < last; top += kStep) {
-          const int64_t rows = std::min(kStep, last - top);
-          if constexpr (kTiled) {
-            for (int64_t row = top; row < top + rows; ++row) {
-              prefetch(y + row * outputs + column, width);
-              if (residuals) prefetch(residuals + row * outputs + column, width);
-            }
-            multiply_tile(rows, x.size, in_place + top * x.size, columns, sums.at(0));
-          } else {
-            multiply(rows, x.depth, kPanel, block.at(0), columns, sums.at(0));
+        const auto fetch = [&](int64_t top, int64_t bottom) {
+          for (int64_t row = first + top; row < first + bottom; ++row) {
+            prefetch(y + row * outputs + column, width);
+            if (residuals) prefetch(residuals + row * outputs + column, width);
           }
-          for (int64_t i = 0; i < rows; ++i) {
-            const int64_t at = (top + i) * outputs + column;
+        };
+        const auto finish = [&](int64_t top, int64_t bottom) {
+          for (int64_t i = top; i < bottom; ++i) {
+            const int64_t at = (first + i) * outputs + column;
             finish_row(sums.at(i * kPanel), biases + column, residuals ? residuals + at : nullptr,
                        width, y + at, Activation());
           }
+        };
+        if constexpr (kTiled) {
+          const float* top = in_place + first * x.size;
+          multiply_in_tiles({last - first, x.size, width, top, columns, sums.at(0)}, fetch, finish);
+        } else {
+          multiply(last - first, x.depth, kPanel, block.at(0), columns, sums.at(0));
+          finish(0, last - first);
         }
       }
     }
@@ -91,12 +95,21 @@ struct Inlined {
   Floats operator()(Floats x) const { return kFunction(x); }
 };
 
+template <Floats (*kFunction)(Floats)>
+auto with_activation(const at::Tensor& panels, bool tiled) {
+  using BF16 = c10::BFloat16;
+  using Activation = Inlined<kFunction>;
+  if (panels.scalar_type() == at::kBFloat16) return run_linear<BF16, BF16, false, Activation>;
+  return tiled ? run_linear<float, float, true, Activation>
+               : run_linear<float, float, false, Activation>;
+}
+
 at::Tensor linear_gelu(const at::Tensor& x, const at::Tensor& panels, const at::Tensor& bias,
-                       bool tanh_form) {
+                       bool tanh_form, std::optional<bool> tiled) {
   TORCH_CHECK(x.dim() > 0 && x.numel() > 0, "linear_gelu: the input is empty");
-  const auto run = tanh_form ? run_linear<float, float, true, Inlined<gelu_tanh<false, false>>>
-                             : run_linear<float, float, true, Inlined<gelu_erf>>;
-  return run(x.contiguous(), panels, bias, std::nullopt);
+  const auto choose =
+      tanh_form ? with_activation<gelu_tanh<false, false>> : with_activation<gelu_erf>;
+  return choose(panels, tiled.value_or(tiles_win()))(x.contiguous(), panels, bias, std::nullopt);
 }
 
 }  // namespace
@@ -106,7 +119,9 @@ TORCH_LIBRARY_FRAGMENT(halfproof, library) {
       "linear(Tensor x, Tensor panels, Tensor bias, Tensor? residual=None, *, bool? tiled=None)"
       " -> Tensor");
   library.impl("linear", c10::DispatchKey::CPU, linear);
-  library.def("linear_gelu(Tensor x, Tensor panels, Tensor bias, bool tanh_form) -> Tensor");
+  library.def(
+      "linear_gelu(Tensor x, Tensor panels, Tensor bias, bool tanh_form, *, bool? tiled=None)"
+      " -> Tensor");
   library.impl("linear_gelu", c10::DispatchKey::CPU, linear_gelu);
   library.def("tiles_win() -> bool", tiles_win);
 }
