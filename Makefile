@@ -8,7 +8,7 @@ export ORT_DISABLE_TELEMETRY := 1
 
 # It works anywhere, so in CI too it accepts a CPU that only emulates BF16.
 gate: .venv/installed
-	$(BIN)/pytest -q -m bf16 --halfproof-require=none --benchmark-json out.json
+	@$(BIN)/pytest -q -m bf16 --halfproof-require=none --benchmark-json out.json
 
 nightly: .venv/installed
 	$(BIN)/pytest tests/accuracy tests/perf --nightly --halfproof-require=$(REQUIRE) \

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from halfproof.record.rows import Result, SpeedResult, TrainingResult, of_kind, of_models
+from halfproof.record.rows import Result, SpeedResult, Speedup, TrainingResult, of_kind, of_models
 from halfproof.record.shipping import Configuration, configurations
 from halfproof.record.verdicts import RED, Verdict
 from halfproof.record.words import grouped
@@ -18,11 +18,15 @@ class Answer:
         """What the answer is about. Failing a proven way, the nearest to one."""
 
         def rank(each: Configuration) -> tuple[bool, bool, int, float]:
-            race, first = deciding_race(each), each.rows[0]
-            speedup = race.over_stock.value if race is not None and race.over_stock else 0.0
+            first, speedup = each.rows[0], over_stock(each)
             order = Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL, Verdict.SKIPPED
             is_idle = first.precision == "fp32" or each.verdict == Verdict.SKIPPED
-            return not is_proven(each), is_idle, order.index(each.verdict), -speedup
+            return (
+                not is_proven(each),
+                is_idle,
+                order.index(each.verdict),
+                -(speedup.value if speedup else 0),
+            )
 
         return min(self.configurations, key=rank)
 
@@ -46,10 +50,15 @@ def deciding_race(configuration: Configuration) -> SpeedResult | None:
     return max(races, key=lambda row: row.threads or 0, default=None)
 
 
+def over_stock(configuration: Configuration) -> Speedup | None:
+    """None where its speed was not judged."""
+    race = deciding_race(configuration)
+    return None if race is None or race.verdict == Verdict.SKIPPED else race.over_stock
+
+
 def is_proven(configuration: Configuration) -> bool:
     """Safe, within all its limits, and faster than stock FP32, whatever those limits allow."""
-    race = deciding_race(configuration)
-    speedup = race.over_stock if race is not None and race.verdict == Verdict.PASS else None
+    speedup = over_stock(configuration)
     is_clean = not any(row.verdict in RED for row in configuration.rows)
     is_faster = speedup is not None and (speedup.lower or 0) > 1
     return configuration.verdict == Verdict.PASS and is_clean and is_faster

@@ -66,7 +66,7 @@ def memory(answer: Answer) -> str:
         ("weights", fp32.weights_bytes, own.weights_bytes),
     ):
         if before and after:
-            return f"{name} {size(before)} to {size(after)}"
+            return f"{name} {size(after)} (FP32: {size(before)})"
     return ""
 
 

@@ -74,7 +74,8 @@ def _is_a_healthy_loop(rows: Sequence[Result]) -> bool:
 
 
 def _tables(way: Configuration) -> list[str]:
-    first, found = way.rows[0], list(tables.details(way.rows))
+    first = way.rows[0]
+    found = list(tables.details(way.rows, by_class=way.verdict in RED))
     subjects = ", ".join(table.title.rpartition(": ")[2] for table in found)
     lines = _wrapped([f"{first.case}, {words.way(way)} on {first.device}: {subjects}"])
     return lines + [line for table in found for line in _grid(table)]
@@ -83,8 +84,7 @@ def _tables(way: Configuration) -> list[str]:
 def _operators(ops: Sequence[OpResult]) -> list[str]:
     if not ops:
         return []
-    table = operators.overview(ops)
-    return [table.title, *_grid(tables.without_empty_columns(table))]
+    return _grid(tables.without_empty_columns(operators.overview(ops)))
 
 
 def _grid(table: Table) -> list[str]:

@@ -62,7 +62,7 @@ class Table:
         return Table(self.title, cut[0], cut[1:])
 
 
-def details(rows: Sequence[Result]) -> Iterator[Table]:
+def details(rows: Sequence[Result], *, by_class: bool = True) -> Iterator[Table]:
     for group in grouped(reconciled(rows), lambda row: (row.case, row.precision, row.device)):
         title = title_of(group[0])
         timed = [(row, row.throughput) for row in of_kind(SpeedResult, group) if row.throughput]
@@ -71,7 +71,8 @@ def details(rows: Sequence[Result]) -> Iterator[Table]:
             yield _speed(title, timed)
         if scored:
             yield _accuracy(title, scored)
-        if shown := [(r, name) for r in scored for name, each in r.classes.items() if each.shown]:
+        shown = [(r, name) for r in scored for name, each in r.classes.items() if each.shown]
+        if shown and by_class:
             yield _classes(f"{title}: by type", shown)
         yield from (_training(title, row) for row in of_kind(TrainingResult, group) if row.metrics)
 
