@@ -70,6 +70,8 @@ def _one_pass(
             evidence = gather_evidence(
                 case.task, stream, fp32, candidate, auditor, shard=shard, known=session.known
             )
+        if session.known:  # after its own writes, such as to a counter
+            session.known.surroundings = session.surroundings()
     return evidence, session.fallbacks
 
 

@@ -1,14 +1,24 @@
 """Exact digests of a batch and of a model, to tell whether FP32's earlier answers still hold."""
 
+import gc
 import pickle
+from enum import Enum
 from hashlib import sha256
-from types import SimpleNamespace
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-_SCALARS = (bool, int, float, str, type(None))
+from halfproof.lowering.references import attributes_of, is_a, is_opaque
+
+_SCALARS = (
+    *(int, float, complex, str, bytes, type(None), Enum, PurePath, slice, range),
+    *(np.generic, torch.dtype, torch.device),
+)
+_MOST_PARTS = 1_000_000
 
 
 def digest_of(value: object) -> bytes | None:
@@ -29,18 +39,44 @@ def digest_of(value: object) -> bytes | None:
     return digest.digest()
 
 
-def model_digest(model: nn.Module) -> bytes | None:
-    """Of its structure, tensors and plain settings."""
-    return digest_of(
-        [
-            (
-                name,
-                type(module).__qualname__,
-                list(module.parameters(recurse=False)),
-                list(module.buffers(recurse=False)),
-                [item for item in vars(module).items() if isinstance(item[1], (Tensor, *_SCALARS))],
-                len(module._forward_hooks) + len(module._forward_pre_hooks),
-            )
-            for name, module in model.named_modules()
+def state_digest(root: object) -> bytes | None:
+    """Of all that it holds. A function counts by its code, and a class by its name."""
+    parts: list[object] = []
+    seen: dict[int, tuple[int, object]] = {}  # which holds each, so that its id is not reused
+    pending = [root]
+    while pending and len(parts) < _MOST_PARTS:
+        value = pending.pop()
+        if is_a(value, _SCALARS):
+            parts.append(repr(value))
+        elif id(value) in seen:
+            parts.append(seen[id(value)][0])
+        else:
+            seen[id(value)] = len(seen), value
+            own, held = _opened(value)
+            parts.append((type(value).__qualname__, own, len(held)))
+            pending += held
+    return None if pending else digest_of(parts)
+
+
+def _opened(value: Any) -> tuple[object, list[Any]]:
+    """What it is itself, and what it holds."""
+    if is_a(value, (Tensor, np.ndarray)):
+        return value, []
+    if is_a(value, CodeType):
+        return (value.co_code, value.co_names), list(value.co_consts)
+    if is_a(value, FunctionType):
+        return None, [value.__code__, value.__defaults__, value.__kwdefaults__]
+    if is_a(value, (type, ModuleType, BuiltinFunctionType)):
+        return value.__name__, []
+    if is_a(value, dict):
+        return None, [part for item in dict.items(value) for part in item]
+    if is_a(value, nn.Module):  # hooks' keys are new in each model that is built
+        own = vars(value).items()
+        return None, [
+            (k, list(v.values()) if "_hooks" in k and is_a(v, dict) else v) for k, v in own
         ]
-    )
+    if is_opaque(value):
+        return None, []
+    attributes = attributes_of(value)
+    others = (each for each in gc.get_referents(value) if each is not attributes)
+    return None, [attributes, *others]

@@ -17,7 +17,6 @@ from halfproof.tasks.batch import Batch
 class Reading:
     predictions: Predictions
     is_recalled: bool = False
-    is_stored: bool = False
 
 
 class Fp32Side:
@@ -32,7 +31,7 @@ class Fp32Side:
         if self._key is not None:
             self._key = digest_of((self._key, batch.inputs, batch.targets))
         if known and self._key in known.answers:
-            return Reading(known.spool.get(known.answers[self._key]), True, True)
+            return Reading(known.spool.get(known.answers[self._key]), is_recalled=True)
         seeds = self._seeds()
         predictions = self._runner.read(self._task, batch)
         # A task that leaves something in the cache needs FP32 to have just run. And every trial
@@ -40,8 +39,8 @@ class Fp32Side:
         may_store = self._may_store and not self._runner.cache and seeds == self._seeds()
         if known and self._key and may_store and (span := known.spool.put(predictions)):
             self._new[self._key] = span
-            return Reading(predictions, is_stored=True)
-        self._may_store = False
+        else:
+            self._may_store = False
         return Reading(predictions)
 
     def repeats(self, reading: Reading, batch: Batch) -> bool:

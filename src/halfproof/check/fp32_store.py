@@ -1,7 +1,7 @@
 """FP32's answers, kept on disk from a case's first trial for its others.
 
-They are reused only for the same weights, and the same batches in the same order. Each trial that
-reuses them runs FP32 again on the batch that changed the most, and starts afresh if it differs.
+They are reused only for the same model and task, and the same batches in the same order. Each trial
+that reuses them runs FP32 on the batch that changed the most, and starts afresh if it differs.
 """
 
 import io
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from halfproof.candidates.audit import Audit
-from halfproof.check.digests import model_digest
+from halfproof.check.digests import state_digest
 from halfproof.record.rows import Overflow
 from halfproof.tasks.base import Predictions
 from halfproof.tasks.case import Case
@@ -63,6 +63,7 @@ class Known:
     """What is known of FP32 for one model. A batch's key covers the batches before it."""
 
     spool: Spool
+    surroundings: bytes | None = None  # the task, and the model's globals, as the last trial ended
     audit: Audit | None = None  # if it was shown to be true FP32, and to fill no cache
     answers: dict[bytes, Span] = field(default_factory=dict)
     overflows: dict[bytes, Overflow | None] = field(default_factory=dict)
@@ -80,7 +81,7 @@ class Fp32Store:
 
     def about(self, case: Case, model: nn.Module, device: torch.device) -> Known | None:
         """`model` is a fresh FP32 instance."""
-        if (digest := model_digest(model)) is None:
+        if (digest := state_digest(model)) is None:
             return None
         parts = case.model, case.task, case.call  # held, so that their ids stay theirs
         key = *map(id, parts), digest, device, torch.get_num_threads()

@@ -86,7 +86,7 @@ def gather_evidence(
     evidence, position = Evidence(task.new_accumulator()), 0
     side = Fp32Side(task, fp32, known)
     # The batch that changed the most, among those that were run and those that were recalled.
-    suspects: dict[bool, tuple[float, int, Batch, Reading]] = {}
+    suspects: dict[bool, tuple[tuple[float, float], int, Batch, Reading]] = {}
     unaudited: list[Batch] = []
     for other in task.other_batches():
         evidence.fingerprint.add(other)
@@ -104,8 +104,7 @@ def gather_evidence(
             if number in _AUDITED_BATCHES:
                 for each in [batch] if number else [batch, *unaudited]:
                     evidence.audit.merge(auditor.audit(each))
-            is_fp32_again = reading.is_stored and candidate.candidate.is_reference
-            examples = compare(task, batch, before, None if is_fp32_again else candidate)
+            examples = compare(task, batch, before, candidate)
         except CandidateError as error:
             evidence.error = error
         if number in _AUDITED_BATCHES and candidate.candidate.precision.name == "fp16":
@@ -119,7 +118,8 @@ def gather_evidence(
             if not side.repeats(reading, batch):
                 evidence.unrepeatable_batch = number
         elif harms or reading.is_recalled:
-            harm, worst = max(harms, default=-torch.inf), suspects.get(reading.is_recalled)
+            harm = max(harms, default=-torch.inf), sum(map(abs, harms))
+            worst = suspects.get(reading.is_recalled)
             if worst is None or harm > worst[0]:
                 suspects[reading.is_recalled] = harm, number, batch, reading
         if evidence.error or evidence.unrepeatable_batch is not None:
@@ -153,10 +153,9 @@ def _labelled_alike(task: Task, batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def compare(
-    task: Task, batch: Batch, before: Predictions, candidate: Runner | None
+    task: Task, batch: Batch, before: Predictions, candidate: Runner
 ) -> list[Compared | None]:
-    """With no candidate, FP32 is paired with itself."""
-    after = candidate.read(task, batch) if candidate else before
+    after = candidate.read(task, batch)
     if mismatch := task.mismatch(before, after):
         raise CandidateError(f"its outputs do not pair with FP32's: {mismatch}.")
     pairs = task.pair(before, after, batch)

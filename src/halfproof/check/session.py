@@ -16,6 +16,7 @@ from halfproof.candidates.native import Native
 from halfproof.candidates.variant import Variant
 from halfproof.check.auditor import Auditor
 from halfproof.check.caches import Caches, filled_caches
+from halfproof.check.digests import state_digest
 from halfproof.check.fp32_store import Fp32Store, Known
 from halfproof.check.instances import Instances
 from halfproof.check.placement import could_stay, staying_on_cpu
@@ -84,6 +85,8 @@ class Session:
             )
         fresh, is_brought = self.runner(Native(FP32)), self.variant.candidate.is_brought
         self.known = store.about(self._case, fresh.model, self._device) if store else None
+        if self.known and (self.known.surroundings or b"") != self.surroundings():
+            self.known.forget()
         if self.known and self.known.audit and not is_brought:
             self.fp32_audit, self._reference = self.known.audit, fresh
             return fresh
@@ -94,6 +97,13 @@ class Session:
         del auditor, fresh  # before another copy is made
         self._reference = self.runner(Native(FP32))
         return self._reference
+
+    def surroundings(self) -> bytes | None:
+        """A digest of what its answers may depend on, outside the model."""
+        shared = [
+            sorted(place.read().items(), key=lambda item: str(item[0])) for place in self._places
+        ]
+        return state_digest([self._case.task, shared])
 
     def _examine(self, auditor: Auditor, first: Batch) -> None:
         lazy = {

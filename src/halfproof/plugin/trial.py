@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 import pytest
 import torch
 
+from halfproof.candidates.candidate import Candidate
 from halfproof.candidates.variant import Variant
+from halfproof.check.digests import state_digest
 from halfproof.check.fp32_store import Fp32Store
 from halfproof.check.gate import Accuracy, Policy, Speed, gate
 from halfproof.check.speed import DEFAULT_BUDGET
 from halfproof.check.training.gate import gate_training
 from halfproof.check.training.loop import Training
 from halfproof.diagnosis.diagnose import run_diagnosis
+from halfproof.errors import UsageError
 from halfproof.lowering.plan import Plan
 from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS
 from halfproof.operators.check import Op, check_op
@@ -30,6 +33,7 @@ from halfproof.text import printable
 AnyResult = TypeVar("AnyResult", AccuracyResult, SpeedResult, TrainingResult, OpResult)
 
 _STORE = pytest.StashKey[Fp32Store]()
+_RECIPES = pytest.StashKey[dict[tuple[str, ...], object]]()
 
 
 class Trial:
@@ -77,6 +81,8 @@ class Trial:
             )  # the default gives way to the plan
             subject = self.candidate if self.candidate.is_brought else self.candidate.precision
             variant = Variant.of(subject, mode, self.backend, self.device, self.threads, plan)
+        if variant.candidate.is_brought:
+            _require_own_name(self._item.config, self.case, variant.candidate)
         policy = replace(
             _policy(self._item),
             max_drop=options.halfproof_max_drop,
@@ -169,6 +175,17 @@ class OpTrial:
 
     def _settled(self, result: OpResult) -> OpResult:
         return _policy(self._item).settle(result)
+
+
+def _require_own_name(config: pytest.Config, case: Case, candidate: Candidate) -> None:
+    """Rows are joined by name, so one's accuracy would vouch for another's speed."""
+    key = case.name, candidate.name, candidate.precision.name
+    recipe = candidate.address or state_digest(getattr(candidate.build, "__code__", None))
+    if config.stash.setdefault(_RECIPES, {}).setdefault(key, recipe) != recipe:
+        raise UsageError(
+            f"Two different candidates for {case.name} are named {candidate.name}. Use one "
+            "object in both tests, or give each its own name."
+        )
 
 
 def _policy(item: pytest.Item) -> Policy:

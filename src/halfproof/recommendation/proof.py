@@ -47,7 +47,9 @@ class Proof:
                     f"it passes alone, but as one pick of {ways} its {harm.metric} may be worse "
                     f"by {harm.at_most:.3g}; the limit is {harm.limit:.3g}. Give it more examples."
                 )
-                return replace(self, outcome=Outcome(Cause.TOO_FEW_EXAMPLES, reason))
+                doubt = Outcome(Cause.TOO_FEW_EXAMPLES, reason)
+                rows = [_doubted(row, doubt) if row.case == harm.case else row for row in self.rows]
+                return replace(self, outcome=doubt, rows=rows)
         return self
 
 
@@ -95,6 +97,12 @@ def widening(ways: int) -> float:
     normal quantile needs.
     """
     return math.log(ways / _ERROR_RATE) / math.log(1 / _ERROR_RATE)
+
+
+def _doubted(row: AccuracyResult, doubt: Outcome) -> AccuracyResult:
+    """So that no table calls it safe."""
+    reason = f"{doubt.reason}\nAlone, {row.reason}"
+    return replace(row, verdict=doubt.verdict, cause=doubt.cause, reason=reason)
 
 
 def _harm(row: AccuracyResult, metric: str, picked_from: int) -> Harm:

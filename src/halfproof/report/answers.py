@@ -1,8 +1,8 @@
 """Each model's answer, in words."""
 
-from collections.abc import Iterable
-
-from halfproof.record.answers import Answer, deciding_race, is_proven
+from halfproof.record import advice
+from halfproof.record.answers import Answer, answers, deciding_race, is_proven
+from halfproof.record.document import Document
 from halfproof.record.rows import TRAINING
 from halfproof.record.shipping import Configuration
 from halfproof.record.verdicts import RED, Verdict
@@ -80,8 +80,11 @@ def others(answer: Answer) -> str:
     return f"{counted(count, 'other way')} did not pass" if count else ""
 
 
-def table(found: Iterable[Answer]) -> Table:
+def table(document: Document) -> Table:
+    if (found := document.recommendation) is not None:
+        lines = [[label, text] for label, text in (*advice.facts(found), *advice.losers(found))]
+        return Table("The answer", ["", ""], [["Code", found.code]] * bool(found) + lines)
     columns = model, decision, speed, memory, code, others
-    lines = [[column(answer) for column in columns] for answer in found]
+    lines = [[column(answer) for column in columns] for answer in answers(document.results)]
     headers = ["Model", "Answer", "Speed", "Memory", "Judged as", ""]
     return without_empty_columns(Table("Answers", headers, lines))

@@ -69,7 +69,7 @@ def markdown(runs: Mapping[str, Document]) -> str:
         rows, _ = operators.split(document.results)
         blocks = [
             f"## halfproof: {_escaped(status(document)[1])}",
-            *_outcome(document, words.table(answers(rows)) if rows else None),
+            *_outcome(document, words.table(document) if rows else None),
             _folded("Every way, and its tables", [summary.overview(rows), *tables.details(rows)])
             * bool(rows),
         ]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -19,19 +20,21 @@ CALLS, SETTINGS = [], {}
 class Counted(nn.Module):
     def __init__(self):
         super().__init__()
-        self.linear = nn.Linear(8, 4)
+        self.linear, self.flipped = nn.Linear(8, 4), (0, 1)
 
     def forward(self, x):
         y = self.linear(x)
         CALLS.append(str(y.dtype))
         if SETTINGS.get("random") and x[0, 0] == 7:
-            y = y + 100 * torch.randn_like(y)
-        return y.flip(1) if SETTINGS.get("flip") else y
+            y = y + 100 * torch.tensor(SETTINGS["random"](*y.shape), dtype=y.dtype)
+        is_flipped = x[0, 0] == 7 and (SETTINGS.get("flip") or self.flipped == (1, 0))
+        return y.flip(1) if is_flipped else y
 
 
 def counted(task=None):
-    model = Counted()
-    data = [(x, model(x).argmax(1)) for x in torch.randn(BATCHES, 40, 8)]
+    model, inputs = Counted(), torch.randn(BATCHES, 40, 8)
+    inputs[9, 0, 0] = 7
+    data = [(x, model(x).argmax(1)) for x in inputs]
     return hp.Case("counted", model, data, task or hp.Classification())
 
 
@@ -41,9 +44,9 @@ def trial():
     policy = Policy(store=Fp32Store())
 
     def run(case, precision="bf16", mode=None):
-        CALLS.clear()
+        before = CALLS.count("torch.float32")
         row = gate(Accuracy(), case, Variant.of(precision, mode), policy).result
-        run.passes += CALLS.count("torch.float32") / BATCHES
+        run.passes += (CALLS.count("torch.float32") - before) / BATCHES
         return row
 
     run.passes = 0
@@ -66,10 +69,10 @@ def test_four_trials_of_a_pytest_run_take_at_most_1_3_fp32_passes(gate):
 def test_each_row_is_what_it_would_be_alone(trial, task, has_labels):
     case = counted(task())
     case = case if has_labels else replace(case, data=[(x, None) for x, _ in case.data])
-    for precision, mode in [("fp32", None), ("bf16", None), ("fp16", "cast"), ("bf16", "cast")]:
-        shared = trial(case, precision, mode).to_dict()
-        assert shared == hp.check_accuracy(case, precision, mode=mode).to_dict()
+    ways = [(precision, mode) for precision in ("bf16", "fp16") for mode in ("autocast", "cast")]
+    shared = [trial(case, *way).to_dict() for way in ways]
     assert trial.passes <= 1.3
+    assert shared == [hp.check_accuracy(case, p, mode=mode).to_dict() for p, mode in ways]
 
 
 def changed_weights(case):
@@ -80,6 +83,10 @@ def changed_global(case):
     SETTINGS["flip"] = True
 
 
+def changed_setting(case):
+    case.model.flipped = 1, 0
+
+
 def changed_data(case):
     case.data[-1][0].neg_()
 
@@ -88,12 +95,22 @@ def changed_labels(case):
     case.data[-1][1].zero_()
 
 
-@pytest.mark.parametrize("change", [changed_weights, changed_global, changed_data, changed_labels])
+@pytest.mark.parametrize(
+    "change", [changed_weights, changed_setting, changed_global, changed_data, changed_labels]
+)
 def test_what_changed_since_the_last_trial_is_not_recalled(trial, change):
     case = counted()
     before = trial(case).to_dict()
     change(case)
     assert before != trial(case).to_dict() == hp.check_accuracy(case, "bf16").to_dict()
+
+
+def test_a_change_that_no_digest_sees_shows_in_the_batch_that_is_run_again(trial, monkeypatch):
+    monkeypatch.setattr("halfproof.check.session.state_digest", lambda _: b"same")
+    case = counted()
+    trial(case)
+    changed_global(case)
+    assert trial(case).to_dict() == hp.check_accuracy(case, "bf16").to_dict()
 
 
 def test_a_shuffled_loader_stays_paired(trial):
@@ -103,9 +120,9 @@ def test_a_shuffled_loader_stays_paired(trial):
     assert [trial(case).metrics["accuracy"].fp32 for _ in range(2)] == [1, 1]
 
 
-def test_randomness_that_few_inputs_reach_is_found_in_every_trial(trial):
-    case = counted()
-    case.data[9][0][0, 0], SETTINGS["random"] = 7, True
+@pytest.mark.parametrize("draw", [np.random.randn, lambda *n: np.random.default_rng().random(n)])
+def test_randomness_that_few_inputs_reach_is_found_in_every_trial(trial, draw):
+    case, SETTINGS["random"] = counted(), draw
     assert {trial(case, name).cause for name in ("fp32", "bf16")} == {"nondeterministic"}
 
 

@@ -30,6 +30,16 @@ def test_the_json_is_a_results_file_whose_losers_do_not_fail_it(case, capsys, tm
     assert status(load(path)) == ("pass", "Ship sensor as FP16 cast + 1 in FP32 on cpu.")
 
 
+def test_its_report_calls_nothing_safe_that_it_did_not(case, capsys, tmp_path):
+    del case.data[1:]
+    assert main(["recommend", "m:case", "--backends", "native", "--max-drop=0.007", "--json"]) == 0
+    (tmp_path / "run.json").write_text(capsys.readouterr().out)
+    assert main(["report", "run.json"]) == 0
+    assert "Keep sensor in FP32" in (text := (tmp_path / "halfproof-report/report.md").read_text())
+    assert "is safe" not in text
+    assert [row.precision for row in load(tmp_path / "run.json").results if row] == ["fp32"]
+
+
 @pytest.mark.parametrize(
     ("precisions", "dtype"), [("fp16", torch.float16), ("fp32", torch.float32)]
 )

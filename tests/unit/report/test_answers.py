@@ -116,3 +116,13 @@ def test_pytest_benchmarks_table_has_our_rows_only_if_asked(gate, options, shown
     table = gate(HEALTHY + own, *options).stdout.str().partition("-- benchmark")[2]
     table = table.partition("= halfproof =")[0]
     assert ("test_mine" in table, "test_speed" in table) == (True, shown)
+
+
+@pytest.mark.parametrize(("second", "status"), [("m.bfloat16()", 0), ("m.half().bfloat16()", 1)])
+def test_one_name_never_joins_two_candidates(gate, second, status):
+    def mine(code):
+        return f"case, candidates=[hp.Candidate('mine', 'bf16', lambda m: {code})], backends=None"
+
+    tests = ACCURACY.format(mine("m.bfloat16()")) + SPEED.format(mine(second))
+    run = gate("case = clock.case(0.03, 0.015)\n" + tests)
+    assert (run.ret, "Ship BF16 mine" in run.stdout.str()) == (status, not status)

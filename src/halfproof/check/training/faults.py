@@ -28,7 +28,28 @@ def breakdown(fp32: Trace, low: Trace) -> Outcome | None:
         return _nonfinite_weights(low, *low.nonfinite)
     if low.error:
         return Outcome(Cause.ERROR, f"the loop raised {type(low.error).__name__}: {low.error}")
-    return _collapsed_scaler(fp32, low) or _nonfinite_loss(fp32, low)
+    return _collapsed_scaler(fp32, low) or _nonfinite_loss(fp32, low) or _bad_buffers(fp32, low)
+
+
+def _bad_buffers(fp32: Trace, low: Trace) -> Outcome | None:
+    names = sorted(low.overflowed_buffers - fp32.overflowed_buffers)
+    if not names:
+        return None
+    return Outcome(
+        Cause.NONFINITE,
+        f"the buffer {names[0]} came to hold a NaN or an infinity, and FP32's did not. Training may "
+        "not read it, but evaluation does.\nKeep its module in FP32.",
+    )
+
+
+def stuck_average(fp32: Trace, low: Trace) -> Iterator[Outcome]:
+    if fp32.average_moved > 0.5 and low.average_moved < fp32.average_moved / 2:
+        yield Outcome(
+            Cause.LOST_UPDATES,
+            f"A copy of the model follows its weights, as an EMA does, but only "
+            f"{low.average_moved:.0%} of its elements moved, against {fp32.average_moved:.0%} in "
+            "FP32. Keep that copy in FP32.",
+        )
 
 
 def not_low(low: Trace) -> Outcome | None:
@@ -124,6 +145,8 @@ def _collapsed_scaler(fp32: Trace, low: Trace) -> Outcome | None:
     due = [place for place in fp32.taken if place.backward_passes <= ran]
     skipped = [place for place in due if place not in taken]
     is_sunk = bool(skipped and low.scales and low.scales[-1] < 1)
+    if taken and low.scales and low.scales[-1] > low.first_scale:
+        return None  # it backed off only from scales that it had grown to
     for optimizer in {place.optimizer for place in skipped}:
         steps = [place in taken for place in due if place.optimizer == optimizer]
         settled = list(dropwhile(lambda is_taken: not is_taken, steps))

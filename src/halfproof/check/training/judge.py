@@ -53,14 +53,14 @@ def _judge(
     if outcome := faults.breakdown(twin, low) or faults.not_low(low) or _other_steps(twin, low):
         return Finding(outcome, twin, low)
 
-    replay = Replay.of(twin, low)
+    replay, average = Replay.of(twin, low), list(faults.stuck_average(twin, low))
     again = partial(run, training, "fp32", twin, draws=draws)
     if replay.skipped:
         again = partial(again, replay=replay)
         twin.tracks[:] = (replayed := again()).tracks
         twin = replayed
     errors = errors_between(twin, low)
-    stale, stuck = list(faults.stale_cache(low)), list(faults.stuck_state(twin, low))
+    stale, stuck = list(faults.stale_cache(low)), [*faults.stuck_state(twin, low), *average]
 
     def found(errors: Errors, causes: Iterable[Outcome]) -> Finding:
         causes = list(causes)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+_PARTS = {"_modules", "_parameters", "_buffers"}
+
 
 class Names:
     """As in the largest module that has each. With several models, its class comes first."""
@@ -20,7 +22,7 @@ class Names:
             return
         found: list[tuple[str, dict[Tensor, str]]] = [
             (type(root).__name__, {each: name for name, each in root.named_parameters()})
-            for root in _outermost_modules()
+            for root in outermost_modules()
         ]
         found.sort(key=lambda model: -len(wanted & model[1].keys()))
         for parameter in parameters:
@@ -42,10 +44,10 @@ class Names:
         ]
 
 
-def _outermost_modules() -> list[nn.Module]:
+def outermost_modules() -> list[nn.Module]:
     """A hook would miss the model of a loop that calls `model.loss(x)`, and not `model(x)`."""
     modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     # One whose __init__ raised may linger in a traceback.
-    modules = [module for module in modules if {"_modules", "_parameters"} <= vars(module).keys()]
+    modules = [module for module in modules if vars(module).keys() >= _PARTS]
     children = {id(child) for module in modules for child in module._modules.values()}
     return [module for module in modules if id(module) not in children]

@@ -73,6 +73,8 @@ class Trace:
     first_scale: float = 1.0  # at the first step that was taken
     # The first step after which some weights were not finite, and their tracks.
     nonfinite: tuple[int, list[Track]] | None = None
+    overflowed_buffers: set[str] = field(default_factory=set)
+    average_moved: float = 0.0  # the share of an EMA's weights that did
     evidence: Evidence = field(default_factory=Evidence)
     error: Exception | None = None
 

@@ -17,7 +17,8 @@ from torch.optim.optimizer import (
 from torch.utils._python_dispatch import _disable_current_modes
 
 from halfproof.check.training.audit import LAST_STEP, StepAudit
-from halfproof.check.training.names import Names
+from halfproof.check.training.bystanders import Bystanders
+from halfproof.check.training.names import Names, outermost_modules
 from halfproof.check.training.timing import Stopwatch
 from halfproof.check.training.trace import (
     Place,
@@ -31,6 +32,7 @@ from halfproof.check.training.trace import (
 from halfproof.check.training.twin import Replay
 
 _AUDITED_STEPS = 3
+_MOST_SEARCHES = 4  # of the heap, for a loop that has an optimizer for each parameter
 _STEPS_OF_STATE = 8  # in which an optimizer's state is watched
 
 
@@ -53,6 +55,8 @@ class Watcher:
         self._undo: list[ExitStack] = []  # for each step that has begun
         self._audit, self._stopwatch = StepAudit(self._steps_of), Stopwatch()
         self._names = Names()
+        self._bystanders: list[Bystanders] = []  # one for each optimizer
+        self._sees_bystanders = fp32 is None or precision != "fp32"
         self._unscaled: Tensor | None = None
         self._is_counting, self._is_timing = True, False
         passes = sorted({place.backward_passes for place in fp32.steps}) if fp32 else []
@@ -110,6 +114,7 @@ class Watcher:
         self, step: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
     ) -> Any:
         """No hook fires for a step that the scaler skips."""
+        self._count_unseen_pass(optimizer)
         returned = step(scaler, optimizer, *args, **kwargs)
         with self._aside():
             if (place := self._place(optimizer)) and place not in self.trace.steps:
@@ -122,6 +127,7 @@ class Watcher:
         self._undo.append(undo := ExitStack())
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
+            self._count_unseen_pass(optimizer)
             self._see_gradients(optimizer, undo)
             return None
         is_first = True
@@ -139,15 +145,29 @@ class Watcher:
             return (args[0], watched, *args[2:]), kwargs
         return args, kwargs | {"closure": watched}
 
+    def _count_unseen_pass(self, optimizer: Optimizer) -> None:
+        """A second step with no `backward` between took its gradients from autograd.grad."""
+        with self._aside():
+            place = self._place(optimizer)
+        if place is not None and (place in self.trace.steps or not self.trace.losses):
+            self.trace.losses.append(None)
+
     def _see_gradients(self, optimizer: Optimizer, undo: ExitStack) -> None:
         with self._aside():
             if (place := self._place(optimizer)) is None or _overflowed(optimizer):
                 return
+            self._see_bystanders()
             self._replay.apply(place, optimizer, undo)
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
             for group, parameter, track in self._with_gradients(optimizer):
                 track.see_gradient(parameter.grad, 1.0 if scale is None else float(scale))
                 track.epsilon = group["eps"] if isinstance(group.get("eps"), Real) else None
+
+    def _see_bystanders(self) -> None:
+        """Before a step, when any copy has caught up with the last."""
+        for each in self._bystanders:
+            self.trace.overflowed_buffers |= each.overflowed_buffers()
+            self.trace.average_moved = max(self.trace.average_moved, each.average_moved())
 
     def _after(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         with self._undo.pop(), self._aside():
@@ -197,11 +217,15 @@ class Watcher:
 
     def _place(self, optimizer: Optimizer) -> Place | None:
         """Starts to track the optimizer's parameters. None if all of them are frozen."""
+        known = len(self._positions)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 is_trained = parameter.requires_grad or parameter.grad is not None
                 if is_trained and parameter not in self._positions:
                     self._track(parameter)
+        is_new = len(self._positions) > known
+        if is_new and self._sees_bystanders and len(self._bystanders) < _MOST_SEARCHES:
+            self._bystanders.append(Bystanders(outermost_modules(), self._positions))
         if self._fp32 is None:
             self._names.find(list(self._positions))
         first = next((self._positions[each] for _, each, _ in self._tracked(optimizer)), None)
