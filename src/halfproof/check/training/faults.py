@@ -37,7 +37,7 @@ def _bad_buffers(fp32: Trace, low: Trace) -> Outcome | None:
         return None
     return Outcome(
         Cause.NONFINITE,
-        f"the buffer {names[0]} came to hold a NaN or an infinity, and FP32's did not. Training may "
+        f"the buffer {names[0]} took a NaN or an infinity, and FP32's did not. Training may "
         "not read it, but evaluation does.\nKeep its module in FP32.",
     )
 
