@@ -26,6 +26,7 @@ class Pretrained:
     reference: dict[str, float] | None  # measured in FP32, where there are labels
     options: dict[str, Any] = field(default_factory=dict)  # for hp.hub_case
     rows: Callable[[list[Path]], list[dict[str, str]]] | None = None  # in place of the files' own
+    timed_options: dict[str, Any] = field(default_factory=dict)  # so that a race fits its budget
 
 
 def known_items(files: list[Path]) -> list[dict[str, str]]:
@@ -56,27 +57,31 @@ PRETRAINED = {
         "alice",
         None,
         {"task": "generation", "max_prompts": 32, "max_new_tokens": 32},
+        timed_options={"batch_size": 2, "max_new_tokens": 8},
     ),
 }
 DIGITS = "resnet18-digits"
 NAMES = (*PRETRAINED, DIGITS)
 
 
+def case(name: str, *, timed: bool = False) -> hp.Case:
+    return _case(name, timed and name in PRETRAINED and bool(PRETRAINED[name].timed_options))
+
+
 @cache
-def case(name: str) -> hp.Case:
+def _case(name: str, timed: bool) -> hp.Case:
     if name == DIGITS:
         return digits.case(name, {"accuracy": 0.943})
     entry = PRETRAINED[name]
     card = tomllib.loads((CARDS / f"{entry.card}.toml").read_text("utf-8"))
     files = [fetch(**file) for file in card["files"]]
+    options = entry.options | (entry.timed_options if timed else {})
     with TemporaryDirectory() as folder:
         if entry.rows:
             derived = Path(folder, f"{name}.json")
             derived.write_text(json.dumps(entry.rows(files)))
             files = [derived]
-        return hp.hub_case(
-            entry.model, files, name=name, reference=entry.reference, **entry.options
-        )
+        return hp.hub_case(entry.model, files, name=name, reference=entry.reference, **options)
 
 
 def fetch(path: str, url: str, sha256: str) -> Path:
