@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -17,9 +17,8 @@ from halfproof.check.settings import find_settings
 from halfproof.cli.check_training import add_training_arguments, check_training, training_limits
 from halfproof.cli.hub_options import (
     add_hub_arguments,
-    cases_from_arguments,
     default_mode,
-    reproducing_arguments,
+    jobs_of,
 )
 from halfproof.errors import INTERRUPTED, UsageError
 from halfproof.hardware.precision import PRECISIONS
@@ -73,8 +72,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from halfproof.candidates.exported import Exported
     from halfproof.check.gate import Policy
     from halfproof.check.shards import Shard
+    from halfproof.cli.addresses import load_subject
     from halfproof.diagnosis.diagnose import run_diagnosis
     from halfproof.hardware.machine import describe_machine
     from halfproof.progress import until_interrupted
@@ -96,7 +97,7 @@ def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
         variant = _variant(args)
-        cases = _cases(args, variant)
+        cases = jobs_of(args, load_subject, not isinstance(variant.candidate, Exported))
         diagnose = partial(run_diagnosis, max_experiments=args.max_experiments, progress=True)
         policy = Policy(
             settings,
@@ -151,21 +152,6 @@ def _variant(args: argparse.Namespace) -> Variant:
     if args.candidate:
         subject = load_candidate(args.candidate, args.precision)
     return Variant.of(subject, mode, args.backend, args.device, args.threads, plan)
-
-
-def _cases(
-    args: argparse.Namespace, variant: Variant
-) -> Sequence[tuple[Case | Training, list[str]]]:
-    """Each job of the model, with the options that give it alone."""
-    from halfproof.candidates.exported import Exported
-    from halfproof.cli.addresses import load_subject
-
-    if args.model.startswith("hf:"):
-        can_generate = not isinstance(variant.candidate, Exported)
-        return cases_from_arguments(args.model.removeprefix("hf:"), args, can_generate)
-    if given := reproducing_arguments(args):
-        raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
-    return [(load_subject(args.model), [])]
 
 
 def _steps(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from halfproof.candidates import backend_named
 from halfproof.cli.read_options import add_read_arguments, flag, given_read_options
@@ -14,6 +14,8 @@ from halfproof.record.arguments import positive
 
 if TYPE_CHECKING:
     from halfproof.tasks.case import Case
+
+Own = TypeVar("Own")
 
 _COUNT = {"type": int, "metavar": "N"}
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -58,6 +60,17 @@ def default_mode(args: argparse.Namespace) -> str | None:
     if not args.model.startswith("hf:") or args.plan or args.candidate:
         return None
     return None if backend_named(args.backend).own_mode else "pretrained"
+
+
+def jobs_of(
+    args: argparse.Namespace, load: Callable[[str], Own], can_generate: bool = True
+) -> Sequence[tuple[Case | Own, list[str]]]:
+    """Each job of the model, with the options that give it alone. `load` is for any but hf:."""
+    if args.model.startswith("hf:"):
+        return cases_from_arguments(args.model.removeprefix("hf:"), args, can_generate)
+    if given := reproducing_arguments(args):
+        raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
+    return [(load(args.model), [])]
 
 
 def cases_from_arguments(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from halfproof.candidates import BACKENDS
 from halfproof.check.settings import find_settings
-from halfproof.cli.hub_options import add_hub_arguments, cases_from_arguments, reproducing_arguments
+from halfproof.cli.hub_options import add_hub_arguments, jobs_of
 from halfproof.errors import UsageError
 from halfproof.record.arguments import limit, names_from, positive
 from halfproof.record.document import new_document
@@ -69,12 +69,7 @@ def run(args: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr), warnings.catch_warnings():  # the model may print
         warnings.filterwarnings("ignore", module="halfproof")  # the results carry these
         candidates = [load_candidate(*_split(given)) for given in args.candidate]
-        if args.model.startswith("hf:"):
-            cases = cases_from_arguments(args.model.removeprefix("hf:"), args)
-        elif given := reproducing_arguments(args):
-            raise UsageError(f"{given[0]} is for hf: models. {args.model} brings its own data.")
-        else:
-            cases = [(load_case(args.model), [])]
+        cases = jobs_of(args, load_case)
         jobs = {case: replace(policy, model_arguments=[args.model, *own]) for case, own in cases}
         ways = candidates, args.precisions, args.backends
         options = Options(*ways, args.min_speedup, args.budget, True, as_source=bool(args.output))

@@ -1,7 +1,7 @@
 """Is a way safe, on every job of the model, allowing for its having been picked from several?"""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from halfproof.candidates.variant import Variant
@@ -81,13 +81,8 @@ def prove(way: Variant, jobs: Jobs, deadline: Deadline, *, diagnose: bool = Fals
 
 def in_the_running(proofs: Sequence[Proof]) -> int:
     """Those that luck might have passed. At FP32 nothing is rounded that could be near a limit."""
-
-    def might_pass() -> Iterator[bool]:
-        for proof in proofs:
-            is_open = proof.outcome.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE)
-            yield is_open and (proof.way.precision != "fp32" or proof.way.candidate.is_brought)
-
-    return max(sum(might_pass()), 1)
+    ways = (p.way for p in proofs if p.outcome.verdict in (Verdict.PASS, Verdict.INCONCLUSIVE))
+    return max(sum(way.precision != "fp32" or way.candidate.is_brought for way in ways), 1)
 
 
 def widening(ways: int) -> float:

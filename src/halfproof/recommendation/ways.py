@@ -43,13 +43,12 @@ def ways_to_run(
                     if is_wanted and not (way.candidate.is_reference or reason_to_skip(way)):
                         yield way
 
-    native = [way for way in own() if machine.is_native(way.precision, way.device)]
-    shrunk = [
-        way
-        for way in own()
-        if not machine.is_native(way.precision, way.device)
-        and (way.candidate.name, way.candidate.mode) == ("native", modes[0])
-    ]
+    native, shrunk = [], []
+    for way in own():
+        if machine.is_native(way.precision, way.device):
+            native.append(way)
+        elif (way.candidate.name, way.candidate.mode) == ("native", modes[0]):
+            shrunk.append(way)
     brought = [Variant(candidate, stock.device) for candidate in candidates]
     return Ways(
         quick=brought + [way for way in native if not way.candidate.runs_alone],

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from textwrap import fill, shorten
 
 from halfproof.record.recommendation import Harm, Recommendation, Way
-from halfproof.record.rows import BROUGHT, ERROR, PACKED, Memory
+from halfproof.record.rows import ERROR, Memory
 from halfproof.record.verdicts import Verdict
-from halfproof.record.words import WIDTH, counted, interval, size
+from halfproof.record.words import WIDTH, counted, interval, mode_matters, size
 from halfproof.text import printable
 
 _LONGEST_REASON = 200
@@ -22,7 +22,7 @@ def headline(advice: Recommendation) -> str:
 
 
 def name(way: Way) -> str:
-    has_mode = way.precision not in ("fp32", "tf32") and way.mode not in (PACKED, BROUGHT)
+    has_mode = mode_matters(way.precision, way.mode)
     backend = [] if way.backend == "native" else [way.backend]
     words = " ".join([way.precision.upper(), *backend, *[way.mode] * has_mode])
     kept = way.plan["keep_fp32"] if way.plan else ()

@@ -48,15 +48,15 @@ def grouped(rows: Iterable[AnyRow], by: Callable[[AnyRow], Hashable]) -> list[li
     return list(groups.values())
 
 
+def mode_matters(precision: str, mode: str) -> bool:
+    return precision not in ("fp32", "tf32") and mode not in (PACKED, BROUGHT, "")
+
+
 def configuration_of(row: Result) -> str:
     """The backend and its mode, or the name of what a user brought."""
     if isinstance(row, TrainingResult):
         return row.mode
-    has_mode = (
-        row.kind != "op"
-        and row.precision not in ("fp32", "tf32")
-        and row.mode not in (PACKED, BROUGHT, "")
-    )
+    has_mode = row.kind != "op" and mode_matters(row.precision, row.mode)
     kept = f" + {len(row.plan['keep_fp32'])} in FP32" if row.plan else ""
     fallback = " (fallback)" if row.fallbacks else ""
     return f"{row.backend}{' ' + row.mode if has_mode else ''}{kept}{fallback}"

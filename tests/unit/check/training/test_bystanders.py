@@ -12,6 +12,17 @@ from torch import nn
 import halfproof as hp
 
 
+def steps(model, precision):
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for x, y in batches(12):
+        optimizer.zero_grad()
+        with autocast(precision):
+            loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+        yield
+
+
 def cause_of(loop, precision):
     return hp.check_training(hp.Training("digits", loop), precision).cause
 
@@ -24,13 +35,7 @@ def test_an_average_in_16_bits_never_moves_but_a_copy_keeps_up(is_low, weight, c
     def loop(precision):
         model = mlp()
         average = copy.deepcopy(model).to(DTYPES.get(precision) if is_low else None)
-        optimizer = torch.optim.SGD(model.parameters(), 0.05)
-        for x, y in batches(12):
-            optimizer.zero_grad()
-            with autocast(precision):
-                loss = F.cross_entropy(model(x), y)
-            loss.backward()
-            optimizer.step()
+        for _ in steps(model, precision):
             for mean, now in zip(average.parameters(), model.parameters(), strict=True):
                 mean.data.lerp_(now.data.to(mean.dtype), weight)
 
@@ -42,13 +47,7 @@ def test_a_buffer_that_overflows_fails_and_a_mask_does_not(start, cause):
     def loop(precision):
         model = mlp()
         model.peak = nn.Buffer(torch.tensor(start).to(DTYPES.get(precision)))
-        optimizer = torch.optim.SGD(model.parameters(), 0.05)
-        for x, y in batches(12):
-            optimizer.zero_grad()
-            with autocast(precision):
-                loss = F.cross_entropy(model(x), y)
-            loss.backward()
-            optimizer.step()
+        for _ in steps(model, precision):
             model.peak *= 1.1
 
     assert cause_of(loop, "fp16") == cause
