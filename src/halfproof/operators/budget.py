@@ -76,10 +76,19 @@ class Budget:
     ) -> Outcome | None:
         """Why this many runs of the case would not fit, or None if they would."""
         gigabytes = gigabytes_held(op, precision) + _reference_gigabytes(op) + extra_bytes / 1e9
+        if refusal := self.memory_refusal(gigabytes):
+            return refusal
+        return self.time_refusal(
+            runs * estimate_seconds(op, precision, device, self.seconds / runs)
+        )
+
+    def memory_refusal(self, gigabytes: float) -> Outcome | None:
         if gigabytes > self.gigabytes:
             reason = f"it needs about {gigabytes:.3g} GB; the budget is {self.gigabytes:g} GB."
             return Outcome(Cause.OVER_BUDGET, reason)
-        seconds = runs * estimate_seconds(op, precision, device, self.seconds / runs)
+        return None
+
+    def time_refusal(self, seconds: float) -> Outcome | None:
         if seconds > self.seconds:
             reason = f"it would take about {seconds:,.1f} s; the budget is {self.seconds:g} s."
             return Outcome(Cause.OVER_BUDGET, reason)

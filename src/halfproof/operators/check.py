@@ -14,12 +14,13 @@ from halfproof.errors import UsageError, require_one_of
 from halfproof.hardware import machine
 from halfproof.hardware.precision import DEFAULT_PRECISIONS
 from halfproof.hardware.switches import pin_true_fp32, state_preserved
-from halfproof.operators.activation import Activation, sweep
+from halfproof.operators.activation import Activation
 from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS, Budget
+from halfproof.operators.check_activation import check_activation
 from halfproof.operators.check_matmul import check_matmul, check_pinned
 from halfproof.operators.pinned import is_pinned, warnings_for
 from halfproof.operators.shapes import Convolution, Gemm, Matmul
-from halfproof.operators.speed import OpOutcome, time_activation, with_speed
+from halfproof.operators.speed import OpOutcome
 from halfproof.record.limits import require_positive
 from halfproof.record.rows import OpResult
 from halfproof.record.verdicts import Cause, Outcome
@@ -140,22 +141,7 @@ def _check(
     op: Op, configuration: Configuration, budget: Budget, timed: bool, min_speedup: float | None
 ) -> OpOutcome:
     if isinstance(op, Activation):
-        return _check_activation(op, configuration, budget, timed, min_speedup)
+        return check_activation(op, configuration, budget, timed, min_speedup)
     if isinstance(op, Convolution) and is_pinned(op, configuration.device_type):
         return check_pinned(op, configuration, budget, timed, min_speedup)
     return check_matmul(op, configuration, budget, timed, min_speedup)
-
-
-def _check_activation(
-    op: Activation,
-    configuration: Configuration,
-    budget: Budget,
-    timed: bool,
-    min_speedup: float | None,
-) -> OpOutcome:
-    device = torch.device(configuration.device)
-    outcome, evidence = sweep(op, configuration.precision, device)
-    if outcome.cause or not timed:
-        return outcome, evidence
-    speed = time_activation(op, configuration, budget, min_speedup)
-    return with_speed((outcome, evidence), speed)

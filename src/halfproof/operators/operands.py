@@ -26,12 +26,17 @@ def filled(
     low, high = values
     generator = torch.Generator().manual_seed(seed)
     unit = torch.rand(min(count, _PERIOD), generator=generator, dtype=torch.float32, device="cpu")
-    period = (low + (high - low) * unit).to(device, dtype)
-    flat = torch.empty(count, dtype=dtype, device=device)
+    return repeated((low + (high - low) * unit).to(device, dtype), shape)
+
+
+def repeated(period: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor of that shape, which holds the values of `period` over and over."""
+    count = math.prod(shape)
+    flat = period.new_empty(count)
     whole = count - count % len(period)
     flat[:whole].view(-1, len(period)).copy_(period)
     flat[whole:] = period[: count - whole]
-    return flat.view(*shape)
+    return flat.view(tuple(shape))
 
 
 def sample_sizes(sizes: dict[str, int], cost: Callable[..., tuple[int, int]]) -> dict[str, int]:

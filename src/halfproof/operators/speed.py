@@ -59,15 +59,21 @@ def time_activation(
         pairs = benchmark_kernels(
             _call_on_each(op, fp32_inputs), _call_on_each(op, inputs), device, budget.seconds
         )
-        outcome, evidence = _beside_fp32(pairs, min_speedup)
+        outcome, evidence = judge_pairs(pairs, min_speedup)
         if op.rivals:
             evidence |= time_baselines({"This": op.function, **op.rivals}, inputs[0])
     evidence["warnings"] = warnings + evidence.get("warnings", ())
-    if not machine.is_native(configuration.precision, device):
-        precision = configuration.precision
-        reason = f"this {device.type} only emulates {precision}, so its time is only shown."
-        outcome = Outcome(Cause.NO_HARDWARE, reason)
-    return outcome, evidence
+    return unless_emulated(outcome, configuration), evidence
+
+
+def unless_emulated(outcome: Outcome, configuration: Configuration) -> Outcome:
+    """The outcome of a timing, or a skip if the device only emulates the precision."""
+    device = torch.device(configuration.device)
+    precision = configuration.precision
+    if machine.is_native(precision, device):
+        return outcome
+    reason = f"this {device.type} only emulates {precision}, so its time is only shown."
+    return Outcome(Cause.NO_HARDWARE, reason)
 
 
 def _shifting_inputs(op: Activation, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -113,7 +119,7 @@ def time_matmul(
     if precision != "fp32":
         pairs = _pairs_with(op.unpinned, "fp32", run, call_seconds, configuration, budget, seconds)
     if pairs:
-        outcome, evidence = _beside_fp32(pairs, min_speedup)
+        outcome, evidence = judge_pairs(pairs, min_speedup)
         del pairs  # and with them FP32's operands
     else:
         outcome = _outcome_without_fp32(precision, min_speedup)
@@ -175,7 +181,8 @@ def _time_unpinned(
     return {"unpinned_kernel": kernel, "unpinned_gflops": op.flops / seconds / 1e9}
 
 
-def _beside_fp32(pairs: Iterator[Timings], min_speedup: float | None) -> OpOutcome:
+def judge_pairs(pairs: Iterator[Timings], min_speedup: float | None) -> OpOutcome:
+    """The speed-up and the samples behind it. It is judged only if it has a limit."""
     if min_speedup is None:
         speedup, drawn = unjudged(pairs, _WIDEST_INTERVAL)
         outcome = Outcome(None, f"the speed-up over FP32 is {speedup.value:.2f}x, not judged.")
@@ -224,4 +231,5 @@ def with_speed(accuracy: OpOutcome, speed: OpOutcome) -> OpOutcome:
     speed_outcome, speed_evidence = speed
     sentence = speed_outcome.reason[:1].upper() + speed_outcome.reason[1:]
     outcome = replace(speed_outcome, reason=f"{accuracy_outcome.reason} {sentence}")
-    return outcome, accuracy_evidence | speed_evidence
+    warnings = accuracy_evidence.get("warnings", ()) + speed_evidence.get("warnings", ())
+    return outcome, accuracy_evidence | speed_evidence | {"warnings": warnings}

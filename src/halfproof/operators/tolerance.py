@@ -26,6 +26,9 @@ from halfproof.record.verdicts import Cause, Outcome
 
 _FP32_ROUNDING = 2.0**-24
 _FP16_ROUNDING = 2.0**-11
+# A kernel computes in FP32 and rounds once, which costs half an ulp. Its approximations of exp
+# and erf may lose the last 8 of FP32's 24 bits, which is at most 1/32 ulp of FP16.
+FP32_ERROR = 2.0**-16
 
 # Independent roundings grow as the root of their number. This many times that is out of chance's
 # reach, and still a thousand times under what 16-bit accumulation does.

@@ -306,11 +306,15 @@ class TrainingResult(Result):
 
 @dataclass(frozen=True)
 class Worst:
-    """The largest error among the outputs checked, in units in the last place."""
+    """The largest error among the outputs checked, in units in the last place.
+
+    A kernel's has a `ratio` instead.
+    """
 
     ulps: Annotated[Number, Default(None)]
     where: Annotated[str, Default("")]
     checked: Annotated[Count, Default(0)]
+    ratio: Annotated[Finite | None, About("Over the reference's own error.")] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -319,14 +323,19 @@ class OpResult(Result):
 
     kind: Literal["op"] = "op"
 
-    op: Literal["activation", "convolution", "gemm"]
-    shape: Annotated[dict[str, Any] | None, About("As `halfproof ops --list` gives it.")] = None
+    op: Literal["activation", "convolution", "gemm", "kernel"]
+    shape: Annotated[
+        dict[str, Any] | None, About("As `halfproof ops --list` gives it, or a kernel's sizes.")
+    ] = None
     kernel: Annotated[str | None, About("What ran.")] = None
     algorithm: Annotated[str | None, About("The cuDNN algorithm that was pinned and ran.")] = None
     unpinned_kernel: Annotated[str | None, About("What PyTorch runs in place of that.")] = None
     unpinned_gflops: Annotated[Finite | None, About("The rate of PyTorch's own choice.")] = None
 
-    errors: Annotated[dict[str, Worst], About("By direction.")] = field(default_factory=dict)
+    errors: Annotated[
+        dict[str, Worst], About("By direction, or for a kernel by output and gradient.")
+    ] = field(default_factory=dict)
+    declined: Annotated[tuple[str, ...], About("Where a kernel raised, and with what.")] = ()
     findings: Annotated[tuple[str, ...], About("Known faults that showed, and passed.")] = ()
     special_values: dict[str, str] = field(default_factory=dict)
 
@@ -336,7 +345,12 @@ class OpResult(Result):
     ] = None
     efficiency: Finite | None = None
     bound: Annotated[str | None, About("memory or arithmetic.")] = None
-    speedup: Annotated[Speedup | None, About("Over FP32.")] = None
+    speedup: Annotated[
+        Speedup | None, About("Over FP32. A kernel's is the lowest of its `speedups`.")
+    ] = None
+    speedups: Annotated[
+        dict[str, Speedup], About("A kernel's, over its reference in the same precision.")
+    ] = field(default_factory=dict)
     nhwc_speedup: Annotated[Speedup | None, About("Over NCHW.")] = None
     rivals: Annotated[dict[str, Finite | None], About("Seconds a call, its own first.")] = field(
         default_factory=dict

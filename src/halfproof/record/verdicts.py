@@ -19,6 +19,7 @@ class Cause(StrEnum):
     ERROR = "error"
     NONFINITE = "nonfinite"
     NOT_LOW_PRECISION = "not-low-precision"
+    CHANGED_INPUT = "changed-input"
     ACCURACY = "accuracy"
     TOO_LARGE = "too-large"
     SLOW = "slow"
@@ -39,6 +40,7 @@ class Cause(StrEnum):
     NOISY = "noisy"
     CHAOTIC = "chaotic"
     TOO_FEW_STEPS = "too-few-steps"
+    CANNOT_FAIL = "cannot-fail"
 
     NO_HARDWARE = "no-hardware"
     UNAVAILABLE = "unavailable"
@@ -62,6 +64,7 @@ _INCONCLUSIVE_CAUSES = (
     Cause.NOISY,
     Cause.CHAOTIC,
     Cause.TOO_FEW_STEPS,
+    Cause.CANNOT_FAIL,
 )
 _SKIPPED_CAUSES = (Cause.NO_HARDWARE, Cause.UNAVAILABLE, Cause.NOT_TIMED, Cause.OVER_BUDGET)
 

@@ -100,6 +100,71 @@ def test_a_users_function(function, cause):
     assert hp.check_op(hp.Activation("mine", function, F.relu), "fp16").cause == cause
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6),
+        lambda x: x.softmax(-1),
+        lambda x: x.cumsum(-1),
+        lambda x: x.flip(-1),
+        lambda x: F.glu(x),
+        lambda x: x * torch.ones(64),
+    ],
+)
+def test_a_function_that_is_not_element_wise_is_sent_to_kernel(reference):
+    with pytest.raises(hp.UsageError, match=r"Check any other with hp\.Kernel"):
+        hp.check_op(hp.Activation("mine", lambda x: x * torch.nan, reference), "bf16")
+
+
+def test_comparing_nothing_is_inconclusive():
+    def never_finite(x):
+        return x * torch.nan
+
+    excuse = hp.Finding("everything", "forward", lambda x: torch.ones_like(x, dtype=torch.bool))
+    for reference, known in (never_finite, ()), (F.relu, [excuse]):
+        op = hp.Activation("mine", never_finite, reference, known, backward=False)
+        result = hp.check_op(op, "bf16")
+        assert (result.verdict, result.cause) == ("inconclusive", "cannot-fail")
+
+
+def test_a_dropped_tail_is_caught_in_either_direction():
+    def whole_vectors(x):
+        return torch.arange(len(x)) < len(x) // 32 * 32
+
+    forward = check("relu", lambda x: x.relu().where(whole_vectors(x), 0), "bf16")
+    assert forward.reason.startswith("at shape [1], forward is off")
+    backward = check("relu", lambda x: x.where(whole_vectors(x), x.detach()).relu(), "bf16")
+    assert backward.reason.startswith("at shape [1], backward is off")
+
+
+@pytest.mark.parametrize("index", [(0, 0), (40, 17), (-1, -1)])
+@pytest.mark.parametrize("wrong", [0, 100, torch.nan])
+def test_one_wrong_element_at_the_given_shape_is_caught(index, wrong):
+    def function(x):
+        y = x.relu()
+        if x.dim() == 2:
+            y[index] = wrong
+        return y
+
+    assert check("relu", function, "fp16", backward=False).verdict == "pass"
+    result = check("relu", function, "fp16", backward=False, shape=(96, 64))
+    assert (result.verdict, result.reason[:18]) == ("fail", "at shape [96, 64],")
+
+
+def test_an_odd_length_may_be_declined_but_not_the_given_shape():
+    def in_pairs(x):
+        return x.view(-1, 2).relu().view(x.shape)
+
+    result = check("relu", in_pairs, "bf16")
+    assert (result.verdict, len(result.declined)) == ("pass", 7)
+    assert check("relu", in_pairs, "bf16", shape=(7, 9)).cause == "error"
+    assert check("relu", lambda x: x.relu()[: len(x) // 2 * 2], "bf16").cause == "error"
+
+
+def test_a_shape_over_the_budget_is_skipped():
+    assert check("relu", F.relu, "bf16", shape=(10**6, 10**6)).cause == "over-budget"
+
+
 def test_a_broken_reference_is_the_users_to_fix():
     with pytest.raises(hp.UsageError, match="the reference fails in float64"):
         hp.check_op(hp.Activation("mine", F.relu, lambda x: x.nothing), "bf16")
