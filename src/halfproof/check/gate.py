@@ -234,5 +234,5 @@ def _completed(
         policy.model_arguments,
         policy.candidate_address,
     )
-    warnings = (*result.warnings, *case.notes)
+    warnings = (*result.warnings, *case.task.caveats, *case.notes)
     return policy.apply_to(replace(result, reproduce=command, warnings=warnings))

@@ -31,6 +31,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "FILE",
         "help": "what an embedder searches; default: the other texts of --data",
     },
+    "qrels": {
+        "action": "append",
+        "metavar": "FILE",
+        "help": "BEIR's or TREC's relevances, which name the ids of --data and --documents",
+    },
+    "fp32_index": {
+        "action": "store_true",
+        "default": None,
+        "help": "embed only the queries in low precision, and search FP32's documents",
+    },
     "no_labels": {
         "action": "store_true",
         "default": None,

@@ -5,6 +5,7 @@ Start at the module for the kind of example that is wanted:
     inputs.py       texts, with or without labels
     pairs.py        a query and a document
     chats.py        conversations
+    search/         queries, documents and the qrels that join them
     tagging/        tokens and their tags
     media/          images and sound clips
     predictions/    gold answers beside a model's, for `halfproof score`

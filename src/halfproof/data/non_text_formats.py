@@ -28,21 +28,21 @@ def refuse_xml(source: Source) -> None:
         return
     root = start[2]
     is_whole = root is None or source.text.rstrip().endswith(f"</{root}>")
-    if is_whole or source.path.suffix.lower() == ".xml" or _most_lines_match(source, _XML_LINE):
+    if is_whole or source.path.suffix.lower() == ".xml" or most_lines_match(source, _XML_LINE):
         _refuse(source, "this is XML or HTML. Save its examples as CSV or JSON Lines.")
 
 
 def refuse_trec(source: Source) -> None:
-    if _most_lines_match(source, _TREC):
+    if most_lines_match(source, _TREC):
         _refuse(
             source,
             "this is a TREC relevance or run file, which has ids and no texts. Give a table of "
-            "query, document and label.",
+            "query, document and label, or give an embedder its relevance file as --qrels.",
         )
 
 
 def refuse_fasttext(source: Source) -> None:
-    if _most_lines_match(source, _FASTTEXT):
+    if most_lines_match(source, _FASTTEXT):
         _refuse(
             source,
             "this is fastText's format, so the model would read each __label__ as text. Save it "
@@ -51,11 +51,11 @@ def refuse_fasttext(source: Source) -> None:
 
 
 def refuse_json_under_a_title(source: Source) -> None:
-    if _most_lines_match(source, _JSON_LINE):
+    if most_lines_match(source, _JSON_LINE):
         _refuse(source, "most lines are JSON, but the first is not. Remove what is not JSON.")
 
 
-def _most_lines_match(source: Source, pattern: re.Pattern[str]) -> bool:
+def most_lines_match(source: Source, pattern: re.Pattern[str]) -> bool:
     lines = source.text.split("\n", _SAMPLED_LINES)[:_SAMPLED_LINES]
     lines = [" ".join(line[:1000].split()) for line in lines if line.strip()]
     return 2 * sum(pattern.fullmatch(line) is not None for line in lines) > len(lines)

@@ -1,10 +1,11 @@
 """A data file's text, and the options for reading it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from halfproof.data.tagging.ids import TagNames, names_by_id
 from halfproof.errors import UsageError, require_one_of
@@ -12,6 +13,7 @@ from halfproof.errors import UsageError, require_one_of
 FORMATS = ("conll", "conllu", "lines", "jsonl", "csv", "tsv", "text")
 TAGGED_FORMATS = ("conll", "conllu", "lines")  # these always hold tokens and tags
 MAX_FILE_BYTES = 128 * 2**20
+_PART_BYTES = 16 * 2**20
 
 Column = str | int | None  # a name, or a number counted from 1, or from the end if negative
 
@@ -76,8 +78,11 @@ class Source:
     @classmethod
     def open(cls, path: str | Path, options: ReadOptions | None = None) -> Self:
         path = Path(path)
-        options = options or ReadOptions()
-        text = _decode(path, _read_bytes(path), options.encoding or "utf-8-sig")
+        return cls.of_bytes(path, _read_bytes(path), options or ReadOptions())
+
+    @classmethod
+    def of_bytes(cls, path: Path, data: bytes, options: ReadOptions) -> Self:
+        text = _decode(path, data, options.encoding or "utf-8-sig")
         # On Windows, Python's csv module ends a row in \r\r\n unless it is told otherwise.
         source = cls(path, re.sub(r"\r\r\n|\r\n?", "\n", text), options)
         if "\0" in text:
@@ -110,15 +115,36 @@ def open_sources(paths: Iterable[Path], options: ReadOptions) -> list[Source]:
     return list(sources.values())
 
 
+def open_in_parts(path: Path, options: ReadOptions) -> Iterator[Source]:
+    """The file as one source, or as several if it is JSON Lines that is too large for one."""
+    is_json_lines = path.suffix.lower() in (".jsonl", ".ndjson")
+    if not (is_json_lines and path.is_file() and path.stat().st_size > MAX_FILE_BYTES):
+        yield Source.open(path, options)
+        return
+    earlier_lines = 0
+    with _opened(path) as file:
+        while lines := file.readlines(_PART_BYTES):
+            if any(map(bytes.strip, lines)):
+                # Blank lines stand in for the earlier parts, so each line keeps its number.
+                yield Source.of_bytes(path, b"\n" * earlier_lines + b"".join(lines), options)
+            earlier_lines += len(lines)
+
+
 def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    with _opened(path) as file:
+        data = file.read(MAX_FILE_BYTES + 1)  # a pipe has no size to ask for
     if len(data) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB. Use a sample.")
     return data
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def _decode(path: Path, data: bytes, encoding: str) -> str:

@@ -34,7 +34,7 @@ _WORD = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]{1,5}|[\u3040-\u9f
 def texts_in(table: Table, role: ColumnRole, chosen: Column) -> list[Text]:
     """Reads the texts that are not empty. Each of MT-Bench's turns is a text."""
     source = table.source
-    index = _text_column(table, role, chosen)
+    index = text_column(table, role, chosen)
     if holds_turns(table, index):
         found = [(line, turn) for line, turns in turns_in(table, index) for turn in turns]
     else:
@@ -57,7 +57,7 @@ def labelled_texts_in(table: Table) -> list[Text]:
             "there is one column, but a row needs a text and a label. Give --delimiter or --format."
         )
     label = table.find(LABEL, options.label_column)
-    text = _text_column(table, TEXT, options.text_column, label)
+    text = text_column(table, TEXT, options.text_column, besides=[label])
     if label is None:
         # Of two columns, the one that is not the text is the label.
         label = 1 - text if table.width == 2 else table.require(LABEL, None)
@@ -140,8 +140,10 @@ def are_ids(cells: list[str]) -> bool:
     return 2 * sum(map(is_id, cells)) > len(cells)
 
 
-def _text_column(table: Table, role: ColumnRole, chosen: Column, label: int | None = None) -> int:
-    """The chosen column, or else the only one that holds texts.
+def text_column(
+    table: Table, role: ColumnRole, chosen: Column, besides: Collection[int | None] = ()
+) -> int:
+    """The chosen column, or else the only one that holds texts, of those that are not `besides`.
 
     Single words do not look like texts. For those it falls back on the column with a text's name,
     the only column, or the clearly longer of two.
@@ -150,7 +152,7 @@ def _text_column(table: Table, role: ColumnRole, chosen: Column, label: int | No
         table.refuse_lone_object()
     if chosen is not None:
         return table.require(role, chosen)
-    found = text_columns(table, besides=[label])
+    found = text_columns(table, besides)
     if len(found) > 1:
         raise table.error(
             f"{' and '.join(map(table.name, found[:12]))} hold texts. Give the one that the model "
@@ -166,7 +168,8 @@ def _text_column(table: Table, role: ColumnRole, chosen: Column, label: int | No
         return 0
     if table.width == 2:
         for index in (0, 1):
-            if index != label and _is_clearly_longer(table.cells(index), table.cells(1 - index)):
+            is_longer = _is_clearly_longer(table.cells(index), table.cells(1 - index))
+            if is_longer and index not in besides:
                 return index
     return table.require(role, None)
 

@@ -39,9 +39,9 @@ def hub_case(
     label_map: renames the model's labels or the data's. `{"MISC": "O"}` drops a type.
     batch_size: by default, as many texts as fill 256 tokens, 8 prompts or images, or 1 clip.
     max_length: the tokens that the model sees at once.
-    options: documents, no_labels, max_new_tokens, max_kl and max_prompts; and for reading files,
-        format, token_column, tag_column, tag_names, text_column, query_column, document_column,
-        label_column, delimiter and encoding.
+    options: documents, qrels, fp32_index, no_labels, max_new_tokens, max_kl and max_prompts; and
+        for reading files, format, token_column, tag_column, tag_names, text_column, query_column,
+        document_column, label_column, delimiter and encoding.
     """
     options |= {"label_map": label_map, "batch_size": batch_size, "max_length": max_length}
     jobs = hub_jobs(
@@ -64,6 +64,8 @@ def hub_jobs(
     max_length: int | None = None,
     no_labels: bool = False,
     documents: PathName | Iterable[PathName] | None = None,
+    qrels: PathName | Iterable[PathName] | None = None,
+    fp32_index: bool = False,
     max_new_tokens: int | None = None,
     max_kl: float | None = None,
     max_prompts: int | None = None,
@@ -92,6 +94,8 @@ def hub_jobs(
         max_length=max_length,
         no_labels=no_labels,
         documents=_paths(documents or ()),
+        qrels=_paths(qrels or ()),
+        fp32_index=fp32_index,
         max_new_tokens=max_new_tokens,
         max_kl=max_kl,
         max_prompts=max_prompts,

@@ -20,6 +20,8 @@ class CaseRequest:
     max_length: int | None
     no_labels: bool
     documents: list[Path]
+    qrels: list[Path]
+    fp32_index: bool
     max_new_tokens: int | None
     max_kl: float | None
     max_prompts: int | None

@@ -1,5 +1,6 @@
 """Models that sentence-transformers loads, and texts as it prepares them."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from halfproof.hub.checkpoint import (
 from halfproof.hub.loaders import loading, sentence_transformers_loader
 from halfproof.hub.notes import note_cut
 from halfproof.hub.tokenizing import require_window
+from halfproof.progress import progress_bar
 from halfproof.tensors import tensors_in
 
 _UNCUT = {"text": {"truncation": False, "verbose": False}}
@@ -72,7 +74,8 @@ class Preprocessed:
             (each.query, each.document) if isinstance(each, TextPair) else each.text
             for each in examples
         ]
-        self.lengths = [self._length(index) for index in range(len(examples))]
+        indices = progress_bar(f"Tokenizing {noun}", sys.stderr.isatty(), range(len(examples)))
+        self.lengths = [self._length(index) for index in indices]
         limit = max(self.lengths)
         cut = [
             examples[index]

@@ -65,6 +65,7 @@ class Task:
     quotes_text = True  # whether `describe` may quote the data, which a passing row leaves out
     takes_max_drop = True  # False for a task that has a limit of its own
     fails_on_one_example = False  # True if the worst example decides, and not a mean
+    caveats: Sequence[str] = ()  # uses of the model that it does not judge, for rows and ship.py
     _harm_scales: Sequence[HarmScale] | None = None  # set by `fitted_to`
 
     def predictions(self, outputs: Any, batch: Batch) -> Any:
@@ -165,6 +166,10 @@ class Task:
 
         The data's fingerprint covers all of them, and the audit runs the first.
         """
+        return ()
+
+    def fp32_batches(self) -> Iterable[Batch]:
+        """Further batches that `run` gives FP32 alone. Only the data's fingerprint covers them."""
         return ()
 
     def watched_call(self, call: ModelCall | None) -> ModelCall | None:

@@ -1,25 +1,21 @@
 """Sentence embeddings, with the pooling, prompts and similarity of sentence-transformers."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from halfproof.data.columns import DOCUMENT, QUERY
-from halfproof.data.examples import Text
-from halfproof.data.inputs import read_inputs_as
-from halfproof.data.pairs import holds_pairs, read_pairs, relevances
-from halfproof.data.source import Source, open_sources
+from halfproof.data.search.texts import SearchText
 from halfproof.errors import UsageError
 from halfproof.hub.batches import group_by_length, order_of, timed_first
 from halfproof.hub.checkpoint import EMBEDDER, Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
-from halfproof.hub.notes import are_labelled, describe_example, distinct
+from halfproof.hub.notes import describe_example
+from halfproof.hub.search_data import SearchData, read_search_data
 from halfproof.hub.sentence_models import Preprocessed, load
 from halfproof.tasks.case import Case
 from halfproof.tasks.search.retrieval import Retrieval
@@ -27,16 +23,10 @@ from halfproof.tasks.search.retrieval import Retrieval
 _NOUNS = {"query": "queries", "document": "documents", None: "texts"}
 
 
-class _RetrievalData(NamedTuple):
-    queries: list[Text]
-    documents: list[Text] | None  # None where each query is searched for among the others
-    grades: dict[str, dict[str, float]] | None  # for each query, each relevant document's grade
-
-
 def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
     notes: list[str] = []
-    search = _read(request, notes)
-    if len(search.documents or search.queries[1:]) < 2:
+    search = read_search_data(request, notes)
+    if len(search.documents) < (3 if search.queries_are_documents else 2):
         raise UsageError(
             "A query needs two documents or more to choose from. A plain text file has a text on "
             "each line."
@@ -45,101 +35,82 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
     if checkpoint.wrapper != EMBEDDER:
         notes.append("the model names no pooling, so sentence-transformers' default is judged.")
 
-    if search.documents is None and not _has_routes(model):
-        queries = documents = _Batches(model, None, search.queries, request.batch_size, notes)
+    query_texts = [query.text for query in search.queries]
+    originals, copies = _split_off_copies(search.documents)
+    if search.queries_are_documents and not _has_routes(model):
+        queries = documents = _Batches(model, None, query_texts, request.batch_size, notes)
     else:
-        queries = _Batches(model, "query", search.queries, request.batch_size, notes)
-        searched = search.documents or search.queries
-        documents = _Batches(model, "document", searched, request.batch_size, notes)
-    positions = {text.text: index for index, text in enumerate(documents.texts)}
+        queries = _Batches(model, "query", query_texts, request.batch_size, notes)
+        documents = _Batches(model, "document", originals, request.batch_size, notes)
 
-    def targets(texts: Sequence[Text]) -> dict[str, Any]:
-        # Finding itself is no test of a query.
-        parts: dict[str, Any] = {"exclude": [positions.get(text.text) for text in texts]}
-        if search.grades:
-            graded = [search.grades.get(text.text, {}) for text in texts]
-            parts["relevant"] = [
-                {positions[document]: grade for document, grade in grades.items()}
-                for grades in graded
-            ]
-        return parts
+    # The task numbers the documents as they are batched, and then the copies.
+    numbered = [originals[position] for position in documents.order] + copies
+    index_of = {document: index for index, document in enumerate(numbered)}
+    indices = [index_of[document] for document in search.documents]
+    original_of = {original.text: index_of[original] for original in originals}
 
     similarity = model.similarity_fn_name
     if similarity not in ("cosine", "dot"):
         similarity = partial(_similarity_in_fp32, model.similarity)
     task = Retrieval(
-        [inputs for inputs, _ in documents.batches],
+        documents,
         similarity=similarity,
         document_call=documents.call,
-        document_text=lambda index: documents.texts[index].text,
+        document_text=lambda index: numbered[index].text,
+        document_ids=[document.name for document in numbered],
+        duplicates=[original_of[copy.text] for copy in copies],
+        fp32_index=request.fp32_index,
     )
+    targets = _targets(search, indices)
+    data = [
+        (inputs, {name: [part[position] for position in group] for name, part in targets.items()})
+        for inputs, group in zip(queries, queries.groups, strict=True)
+    ]
     return Case(
-        request.name,
+        # Baselines and waivers go by the name, and this is another way to ship the model.
+        f"{request.name}:fp32-index" if request.fp32_index else request.name,
         model=model,
-        data=[(inputs, targets(texts)) for inputs, texts in queries.batches],
+        data=data,
         task=task,
         call=queries.call,
         timed_batches=queries.timed_batches,
         order=queries.order,
-        example_text=partial(describe_example, search.queries),
+        example_text=partial(_describe_query, query_texts),
         notes=notes,
     )
 
 
-def _read(request: CaseRequest, notes: list[str]) -> _RetrievalData:
-    options = request.read_options
-    corpus = [
-        text
-        for source in open_sources(request.documents, options)
-        for text in read_inputs_as(source, DOCUMENT, options.document_column)
-    ]
-    sources = open_sources(request.paths, options)
-    # Beside --documents, a column's option may be for a file of only queries or only documents.
-    unnamed = replace(options, query_column=None, document_column=None) if corpus else options
-    if any(holds_pairs(replace(source, options=unnamed)) for source in sources):
-        return _read_pairs(request, sources, corpus, notes)
-    texts = [text for each in sources for text in read_inputs_as(each, QUERY, options.query_column)]
-    if not corpus:
-        return _RetrievalData(distinct(texts, _text, "texts", notes), None, None)
-    queries = distinct(texts, _text, "queries", notes)
-    return _RetrievalData(queries, distinct(corpus, _text, "documents", notes), None)
+def _split_off_copies(documents: list[SearchText]) -> tuple[list[SearchText], list[SearchText]]:
+    """The first document with each text, and those that repeat one under another id.
+
+    Were a copy embedded in a batch of its own, rounding would decide which of the two came first.
+    """
+    originals: dict[str, SearchText] = {}
+    copies = []
+    for document in documents:
+        if originals.setdefault(document.text, document) is not document:
+            copies.append(document)
+    return list(originals.values()), copies
 
 
-def _read_pairs(
-    request: CaseRequest, sources: list[Source], corpus: list[Text], notes: list[str]
-) -> _RetrievalData:
-    """Reads pairs. Each query searches the documents of all the pairs, and those of `corpus`."""
-    files = [(source, read_pairs(source, not request.no_labels)) for source in sources]
-    pairs = [pair for _, some in files for pair in some]
-    queries: dict[str, Text] = {}
-    documents: dict[str, Text] = {}
-    for pair in pairs:
-        queries.setdefault(pair.query, Text(pair.query, "", pair.path, pair.line))
-        documents.setdefault(pair.document, Text(pair.document, "", pair.path, pair.line))
-    for text in corpus:
-        documents.setdefault(text.text, text)
-    found = ((source, bool(some[0].label)) for source, some in files)
-    if not are_labelled(request, found, "--label-column", notes):
-        return _RetrievalData(list(queries.values()), list(documents.values()), None)
-
-    grades: dict[str, dict[str, float]] = defaultdict(dict)
-    for source, some in files:
-        for pair, grade in zip(some, relevances(source, some), strict=True):
-            if grade:
-                grades[pair.query][pair.document] = grade
-    if not grades:
-        raise UsageError("No query has a relevant document. Check --label-column.")
-    unscored = len(queries) - len(grades)
-    if unscored:
-        notes.append(
-            f"{unscored:,} of {len(queries):,} queries have no relevant document, so they are only "
-            "checked for NaN."
-        )
-    return _RetrievalData(list(queries.values()), list(documents.values()), dict(grades))
+def _targets(search: SearchData, indices: list[int]) -> dict[str, list[Any]]:
+    """All the queries' targets. `indices` has the task's index of each document in the corpus."""
+    queries = search.queries
+    excluded = [None if query.excluded is None else indices[query.excluded] for query in queries]
+    targets: dict[str, list[Any]] = {"exclude": excluded}
+    if search.is_labelled:
+        targets["relevant"] = [
+            {indices[position]: grade for position, grade in query.relevant.items()}
+            for query in queries
+        ]
+        if any(query.missing for query in queries):
+            targets["missing"] = [query.missing for query in queries]
+    return targets
 
 
-def _text(text: Text) -> str:
-    return text.text
+def _describe_query(queries: Sequence[SearchText], position: int) -> str:
+    query = queries[position]
+    return f"query {query.id}: {query.text}" if query.id else describe_example(queries, position)
 
 
 def _has_routes(model: Any) -> bool:
@@ -152,6 +123,8 @@ def _has_routes(model: Any) -> bool:
 class _Batches:
     """The batches of the queries or of the documents, and the call that embeds them.
 
+    Each batch is tokenized as it is read, since a corpus's tokens take several times its text.
+
     role: "query" or "document" to embed as `encode_query` or `encode_document` does, or None to
         embed as `encode` does.
     """
@@ -160,20 +133,22 @@ class _Batches:
         self,
         model: Any,
         role: str | None,
-        texts: list[Text],
+        texts: list[SearchText],
         batch_size: int | None,
         notes: list[str],
     ) -> None:
-        prepared = Preprocessed(model, texts, role, _NOUNS[role], notes)
-        groups = group_by_length(prepared.lengths, batch_size)
-        groups, self.timed_batches = timed_first(groups, prepared.lengths)
-        self.batches = [
-            (prepared.inputs(group), [texts[index] for index in group]) for group in groups
-        ]
-        self.order = order_of(groups)
-        self.texts = [text for _, some in self.batches for text in some]
+        self._prepared = Preprocessed(model, texts, role, _NOUNS[role], notes)
+        lengths = self._prepared.lengths
+        self.groups, self.timed_batches = timed_first(group_by_length(lengths, batch_size), lengths)
+        self.order = order_of(self.groups)
         pooling = deepcopy(nn.Sequential(*list(model)[1:]))
-        self.call = _Embed(prepared.task, model.truncate_dim, pooling)
+        self.call = _Embed(self._prepared.task, model.truncate_dim, pooling)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self._prepared.inputs, self.groups)
 
 
 @dataclass(frozen=True)
@@ -200,5 +175,5 @@ RETRIEVAL = ModelKind(
     models="sentence embedders",
     recognises=lambda checkpoint: checkpoint.wrapper == EMBEDDER,
     build=_case,
-    options=("documents", "max_length", "no_labels"),
+    options=("documents", "qrels", "fp32_index", "max_length", "no_labels"),
 )

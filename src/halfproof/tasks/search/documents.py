@@ -1,6 +1,6 @@
 """The documents that `Retrieval` searches, read afresh for each side."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,13 @@ class Documents:
             _require_batches(source)
         self._source = source
         self._call = call
+
+    @property
+    def batch_count(self) -> int | None:
+        try:
+            return len(self._source) if isinstance(self._source, Sized) else None
+        except TypeError:  # a DataLoader over a stream
+            return None
 
     def __iter__(self) -> Iterator[Batch]:
         count = 0

@@ -1,6 +1,6 @@
 """Queries and documents, each embedded alone, and searched by similarity."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfproof.errors import SetupError, UsageError, require_one_of
+from halfproof.progress import inner_progress_bar
 from halfproof.stats.top_k import Relevances, TopK
 from halfproof.tasks.base import IGNORED, logits
 from halfproof.tasks.batch import Batch
@@ -22,7 +23,11 @@ from halfproof.tasks.search.top_k import RankedLists, RankedTask, document_index
 
 _MOST_SCORES_AT_ONCE = 2**24
 _LONGEST_TEXT = 60
-_PARTS = ("relevant", "exclude")
+_PARTS = ("relevant", "exclude", "missing")
+_ONLY_QUERIES = (
+    "only queries are judged in this precision, against an index that FP32 made. Keep embedding "
+    "documents with the FP32 model."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class _Index:
     """The documents as one side embeds them."""
 
     embeddings: Tensor
+    duplicates: list[int]
     order: bytes  # a digest of the documents, in the order that they were read
     nonfinite_cause: str
 
@@ -40,13 +46,18 @@ class Retrieval(RankedTask):
     A query's target is the index of its relevant document, a list of them, or a mapping from index
     to relevance, and it gates on nDCG at `k`. With targets of None it gates on overlap, the share
     of FP32's top `k` that is kept. Targets of `{"exclude": indices}`, with or without `"relevant"`,
-    take documents out of each query's search, such as the query itself.
+    take documents out of each query's search, such as the query itself. Under `"missing"`, each
+    query may list the relevances of documents that are not there, which count as never found.
 
     documents: batches of inputs: a list, a DataLoader, or a function that returns them.
     similarity: "cosine" or "dot", taken in FP32 as a vector index does. Or a function from queries'
         and documents' embeddings, in the model's own dtype, to scores `[B, N]`.
     document_call: embeds the documents, where the case's call does not.
     document_text: gives the text of the document at an index, for failure messages.
+    document_ids: what failure messages call each document, in place of its index.
+    duplicates: the index of the document that each further one is a copy of. They are numbered
+        after those in the batches, and tie with their originals on both sides.
+    fp32_index: the low precision embeds only the queries, and searches FP32's embeddings.
     """
 
     def __init__(
@@ -57,6 +68,9 @@ class Retrieval(RankedTask):
         similarity: str | Callable[[Tensor, Tensor], Tensor] = "cosine",
         document_call: ModelCall | None = None,
         document_text: Callable[[int], str] | None = None,
+        document_ids: Sequence[object] | None = None,
+        duplicates: Sequence[int] = (),
+        fp32_index: bool = False,
     ) -> None:
         super().__init__(k)
         if not callable(similarity):
@@ -65,17 +79,27 @@ class Retrieval(RankedTask):
         self._documents = Documents(documents, document_call)
         self._similarity = similarity
         self._document_text = document_text
+        self._document_ids = None if document_ids is None else list(document_ids)
+        self._duplicates = duplicates
+        self._fp32_index = fp32_index
         self.quotes_text = document_text is not None
+        self.caveats = [_ONLY_QUERIES] if fp32_index else []
 
     def other_batches(self) -> Iterable[Batch]:
-        return self._documents
+        return () if self._fp32_index else self._documents
+
+    def fp32_batches(self) -> Iterable[Batch]:
+        return self._documents if self._fp32_index else ()
 
     def name_of(self, document: int) -> str:
+        name = super().name_of(document)
+        if self._document_ids is not None:
+            name = f"document {self._document_ids[document]}"
         if self._document_text is None:
-            return super().name_of(document)
+            return name
         text = str(self._document_text(document))
         text = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 3]}..."
-        return f"{super().name_of(document)} ({text!r})"
+        return f"{name} ({text!r})"
 
     def has_targets(self, batch: Batch) -> bool:
         return "relevant" in _targets(batch)[0]
@@ -87,13 +111,15 @@ class Retrieval(RankedTask):
     def run(self, model: ModelRunner, batch: Batch) -> RankedLists:
         queries = self._embedded(model, batch)
         index = self._index(model)
-        count = len(index.embeddings)
+        count = len(index.embeddings) + len(index.duplicates)
         targets = _targets(batch)
         excluded = [_indices(target.get("exclude"), count) for target in targets]
         extremes = []  # each query's least and greatest score, which show a NaN or an infinity
         lists: list[TopK] = []
         for some in queries.split(max(_MOST_SCORES_AT_ONCE // count, 1)):
             scores = self._scores(some, index.embeddings)
+            if index.duplicates:
+                scores = torch.cat([scores, scores[:, index.duplicates]], 1)
             extremes.append(torch.stack(scores.aminmax(dim=1), 1))
             for row in scores.numpy():
                 row[excluded[len(lists)]] = -np.inf
@@ -101,7 +127,7 @@ class Retrieval(RankedTask):
         relevances = None
         if "relevant" in targets[0]:
             relevances = [
-                _relevances(target["relevant"], left_out, count)
+                _with_missing(_relevances(target["relevant"], left_out, count), target, self.k)
                 for target, left_out in zip(targets, excluded, strict=True)
             ]
         return RankedLists(
@@ -109,31 +135,46 @@ class Retrieval(RankedTask):
         )
 
     def _index(self, model: ModelRunner) -> _Index:
+        """The index that this side's queries search."""
+        if self._fp32_index and model.reference:
+            model = model.reference
         if _Index not in model.cache:
-            parts = []
-            read = Fingerprint()
-            broken: list[int] = []
-            for batch in self._documents:
+            model.cache[_Index] = self._new_index(model)
+        index: _Index = model.cache[_Index]
+        return index
+
+    def _new_index(self, model: ModelRunner) -> _Index:
+        parts = []
+        read = Fingerprint()
+        broken: list[int] = []
+        label = "Embedding documents" if model.reference else "Embedding documents in FP32"
+        with inner_progress_bar(label, self._documents, self._documents.batch_count) as batches:
+            for batch in batches:
                 read.add(batch)
                 parts.append(self._embedded(model, batch))
                 is_finite = parts[-1].isfinite().reshape(batch.size, -1).all(1)
                 broken += torch.tensor(batch.targets)[~is_finite].tolist()
-            if model.reference and read.order != self._index(model.reference).order:
-                raise SetupError(
-                    "The documents differ from one reading to the next, so their indices do not "
-                    "pair. Do not shuffle or augment them."
-                )
-            shapes = {part.shape[1:] for part in parts}
-            if len(shapes) > 1:
-                raise UsageError(
-                    f"The embeddings need one shape, not {sorted(map(list, shapes))[:2]}."
-                )
-            nonfinite_cause = ""
-            if broken:
-                nonfinite_cause = f"the embedding of {self.name_of(broken[0])} is not finite"
-            model.cache[_Index] = _Index(torch.cat(parts), read.order, nonfinite_cause)
-        index: _Index = model.cache[_Index]
-        return index
+        fp32 = model.reference.cache.get(_Index) if model.reference else None
+        if fp32 and read.order != fp32.order:
+            raise SetupError(
+                "The documents differ from one reading to the next, so their indices do not "
+                "pair. Do not shuffle or augment them."
+            )
+        shapes = {part.shape[1:] for part in parts}
+        if len(shapes) > 1:
+            raise UsageError(f"The embeddings need one shape, not {sorted(map(list, shapes))[:2]}.")
+
+        embeddings = torch.cat(parts)
+        duplicates = _indices(self._duplicates, len(embeddings))
+        count = len(embeddings) + len(duplicates)
+        if self._document_ids is not None and len(self._document_ids) != count:
+            raise UsageError(
+                f"There are {count:,} documents, but {len(self._document_ids):,} document_ids."
+            )
+        nonfinite_cause = ""
+        if broken:
+            nonfinite_cause = f"the embedding of {self.name_of(broken[0])} is not finite"
+        return _Index(embeddings, duplicates, read.order, nonfinite_cause)
 
     def _embedded(self, model: ModelRunner, batch: Batch) -> Tensor:
         outputs = model.outputs(batch)
@@ -160,6 +201,8 @@ class Retrieval(RankedTask):
                     f"{documents.shape[1]}."
                 )
             return queries @ documents.T
+        if self._fp32_index:
+            queries = queries.to(documents.dtype)
         scores = torch.as_tensor(self._similarity(queries, documents))
         if scores.shape != (len(queries), len(documents)):
             raise UsageError(
@@ -195,6 +238,18 @@ def _indices(target: Any, documents: int) -> list[int]:
     return [
         document_index(each, documents) for each in np.ravel(values).tolist() if each != IGNORED
     ]
+
+
+def _with_missing(present: Relevances, target: Mapping[str, Any], k: int) -> Relevances:
+    """Adds the `k` most relevant missing documents, under indices that no document has.
+
+    They count in the ideal list, as in trec_eval. A query that can find nothing is not scored.
+    """
+    grades = target.get("missing", ())
+    if not present or not len(grades):
+        return present
+    best = sorted(relevant(range(len(grades)), grades).values(), reverse=True)[:k]
+    return {**present, **{-1 - rank: grade for rank, grade in enumerate(best)}}
 
 
 def _relevances(target: Any, excluded: list[int], documents: int) -> Relevances:

@@ -1,0 +1,1 @@
+"""Search benchmarks as BEIR and TREC publish them: queries, documents, and qrels that join them."""
