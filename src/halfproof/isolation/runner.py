@@ -52,6 +52,7 @@ class Runner:
     reference: "Runner | None" = None  # the FP32 side, unless this is it
     on_cpu: frozenset[int] = frozenset()  # the positions of input tensors that stay on the CPU
     cache: dict[Any, Any] = field(default_factory=dict)  # for what a task computes once per side
+    scratch: dict[Any, Any] = field(default_factory=dict)  # for what it can do without
 
     @property
     def model(self) -> nn.Module:

@@ -36,3 +36,9 @@ class ModelRunner(Protocol):
     @property
     def cache(self) -> dict[Any, Any]:
         """Where a task may keep what it computed with this side's model."""
+
+    @property
+    def scratch(self) -> dict[Any, Any]:
+        """For work that a task can do again. Unlike `cache`, it never makes FP32 run in a check
+        that has FP32's predictions from an earlier one.
+        """

@@ -1,5 +1,6 @@
 import copy
 import weakref
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import transformers as hf
 from torch import nn
 
 import halfproof as hp
+from halfproof.tasks.generation import task as generation
 
 pytestmark = pytest.mark.slow
 
@@ -160,6 +162,22 @@ def test_only_one_batch_of_logits_is_alive_at_a_time():
     )
     assert hp.check_accuracy(case, "fp16", mode="cast").examples == 12
     assert len(alive) >= 24
+
+
+def test_a_text_that_both_sides_write_is_replayed_once(monkeypatch):
+    def with_a_ban(model):
+        model.generation_config.suppress_tokens = [5]
+        return model
+
+    replay = Mock(wraps=generation._replay)
+    monkeypatch.setattr(generation, "_replay", replay)
+    inputs = prompts(8)
+    hp.check_accuracy(case_of(inputs=inputs), hp.Candidate("banned", "fp32", with_a_ban))
+    written = model_of("llama").generate(**inputs, max_new_tokens=10)[:, 8:]
+    differing = int((written == 5).any(1).sum())
+    assert 0 < differing < 8
+    # FP32 runs its first batch twice, to show that it repeats itself.
+    assert replay.call_count == 2 * 8 + differing
 
 
 class Overflowing(nn.Module):

@@ -11,6 +11,9 @@ from specimens import SPECIMENS
 from torch import nn
 
 import halfproof as hp
+from halfproof.candidates.configuration import Configuration
+from halfproof.check.accuracy import run_accuracy
+from halfproof.check.fp32_cache import Fp32Cache
 from halfproof.record.formatting import metric_name
 
 SAID = ["the cat sat down", "on a mat"] * 300
@@ -144,6 +147,25 @@ def test_a_nan_is_not_hidden_by_decoding(call, labelled):
     result = hp.check_accuracy(case, "fp16", mode="cast")
     assert result.metrics["wer"].value < 0.001
     assert (result.cause, [each.index for each in result.changed_examples]) == ("nonfinite", [7])
+
+
+def test_a_later_check_reuses_fp32s_texts_and_still_finds_a_hidden_nan():
+    dtypes = []
+
+    def counted(model, x):
+        dtypes.append(x.dtype)
+        return decode(model, x)
+
+    clips = torch.eye(4).repeat(20, 1)
+    clips[7] *= 1000
+    data = [(batch, None) for batch in clips.split(4)]
+    case = hp.Case("speech", Reader(False), data, hp.Transcription(), call=counted)
+    cache = Fp32Cache()
+    run_accuracy(case, Configuration.of("bf16", mode="cast"), 0.01, cache=cache)
+    first = dtypes.count(torch.float32)
+    result = run_accuracy(case, Configuration.of("fp16", mode="cast"), 0.01, cache=cache)
+    assert (result.cause, [each.index for each in result.changed_examples]) == ("nonfinite", [7])
+    assert dtypes.count(torch.float32) - first < len(data) / 4 < len(data) < first
 
 
 def test_scores_may_follow_the_texts():

@@ -83,9 +83,10 @@ class Generation(Task):
 
     def run(self, model: ModelRunner, batch: Batch) -> Predictions:
         generate = partial(_generate_with_logits, model.case_call, self.max_new_tokens)
+        model.scratch.clear()
         generated = model.outputs(batch, generate)
-        fp32 = model.reference or model
-        texts = [_scored_text(generated, row, fp32, batch) for row in range(len(generated.lengths))]
+        rows = range(len(generated.lengths))
+        texts = [_scored_text(generated, row, model, batch) for row in rows]
         ids = torch.full((batch.size, self.max_new_tokens), -1)
         for row, text in enumerate(texts):
             ids[row, : len(text.ids)] = torch.tensor(text.ids)
@@ -122,7 +123,9 @@ class SampledGeneration(Generation):
         return [Unscored()] * batch.size
 
 
-def _scored_text(generated: _Generated, row: int, fp32: ModelRunner, batch: Batch) -> GeneratedText:
+def _scored_text(
+    generated: _Generated, row: int, model: ModelRunner, batch: Batch
+) -> GeneratedText:
     """One prompt's new tokens, with how their logits differ from FP32's for the same tokens."""
     length = generated.lengths[row]
     raw = torch.stack([step[row] for step in generated.logits[:length]])
@@ -132,10 +135,24 @@ def _scored_text(generated: _Generated, row: int, fp32: ModelRunner, batch: Batc
     own = raw + penalties
     start = generated.sequences.shape[1] - len(generated.logits)
     sequence = generated.sequences[row, : start + length]
-    replayed = fp32.outputs(batch.take([row]), partial(_replay, sequence, length))
+    replayed = _fp32_logits(model, batch, row, sequence, length)
     kl, same_top = divergence(replayed + penalties, own)
     sums = TokenSums(length, float(kl.sum()), float(same_top.sum()), float(tied(own).sum()))
     return GeneratedText(sequence[start:].tolist(), sums)
+
+
+def _fp32_logits(
+    model: ModelRunner, batch: Batch, row: int, sequence: Tensor, length: int
+) -> Tensor:
+    """FP32's replay of one side's text. A text that both sides have just written gets only one."""
+    fp32 = model.reference or model
+    key = (row, *sequence.tolist())
+    inputs, replayed = fp32.scratch.get(key, (None, None))
+    if inputs is not batch.inputs:
+        replayed = fp32.outputs(batch.take([row]), partial(_replay, sequence, length))
+    if model is fp32:
+        fp32.scratch[key] = batch.inputs, replayed.clone()  # a model may write over its outputs
+    return replayed
 
 
 def _generate(call: ModelCall | None, model: Any, inputs: dict[str, Any], **options: Any) -> Any:

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from halfproof.errors import UsageError
 from halfproof.stats.metric import Metric
@@ -18,7 +19,6 @@ from halfproof.tasks.runner import ModelRunner
 from halfproof.tasks.statistics import StatisticsPair
 from halfproof.tasks.transcription.hidden_scores import has_nonfinite_scores
 
-_ERRORS = "word errors"  # in FP32's cache, its latest inputs and their errors
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces. Were a sentence one
 # word, a single error in FP32 would hide any more.
 _UNSPACED = re.compile(
@@ -48,6 +48,27 @@ WER = Metric(
 )
 
 
+@dataclass(frozen=True, eq=False)
+class _Transcripts(MetricPredictions):
+    # On the low-precision side: of the examples in a mask, those whose decoding has hidden a NaN.
+    hidden_nans: Callable[[Tensor], Tensor] | None = None
+
+    def nonfinite(self, low: Self, examples: int) -> Tensor:
+        """Looking for a hidden NaN takes a pass, so that is done only where errors rose."""
+        found = super().nonfinite(low, examples)
+        worse = low.statistics[0][:, 0] > self.statistics[0][:, 0]
+        if low.hidden_nans and worse.any():
+            found |= low.hidden_nans(worse)
+        return found
+
+
+def _hidden_nans(low: ModelRunner, fp32: ModelRunner, batch: Batch, among: Tensor) -> Tensor:
+    broken = among & has_nonfinite_scores(low, batch)
+    if broken.any():
+        broken &= ~has_nonfinite_scores(fp32, batch)
+    return broken
+
+
 class Transcription(Task):
     """Takes a string for each example, and gates on jiwer's word error rate.
 
@@ -69,20 +90,11 @@ class Transcription(Task):
         self.metrics = (replace(WER, statistics=statistics),)
 
     def run(self, model: ModelRunner, batch: Batch) -> Predictions:
-        """Transcribes the batch. Where errors rose, it looks for a NaN that decoding has hidden."""
-        predictions = self.read(model.outputs(batch), batch)
-        largest_outputs, statistics = predictions.tensors
-        errors = statistics[:, 0]
+        transcripts = _Transcripts(**vars(self.read(model.outputs(batch), batch)))
         if model.reference is None:
-            model.cache[_ERRORS] = batch.inputs, errors
-            return predictions
-        inputs, fp32_errors = model.reference.cache.get(_ERRORS, (None, 0))
-        worse = errors > (fp32_errors if inputs is batch.inputs else 0)
-        if worse.any():
-            broken = worse & has_nonfinite_scores(model, batch)
-            if broken.any():
-                largest_outputs[broken & ~has_nonfinite_scores(model.reference, batch)] = torch.nan
-        return predictions
+            return transcripts
+        hidden_nans = partial(_hidden_nans, model, model.reference, batch)
+        return replace(transcripts, hidden_nans=hidden_nans)
 
     def predictions(self, outputs: Any, batch: Batch) -> Any:
         if isinstance(outputs, tuple) and outputs and isinstance(outputs[0], list):
