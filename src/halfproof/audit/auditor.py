@@ -27,9 +27,11 @@ from halfproof.casting.runtime.forwards import inside_kept_module
 from halfproof.hardware.precision import FP32, Precision
 from halfproof.hardware.switches import every_module_called
 from halfproof.isolation.provenance import Provenance, Trail
-from halfproof.isolation.runner import Runner
+from halfproof.isolation.runner import CandidateError, Runner
 from halfproof.tasks.batch import Batch
 from halfproof.tensors import is_plain, tensors_in
+
+_SAMPLED_EXAMPLES = 32
 
 
 class Auditor:
@@ -74,6 +76,21 @@ class Auditor:
                 audit.uncounted.update(dict.fromkeys(audit.uncounted, share))
             else:
                 audit.missing = missing
+        return audit
+
+    def audit_by_sample(self, batch: Batch) -> Audit:
+        """Audits a few of a large batch's examples, and gives them the weight of all.
+
+        One batch of documents may be the whole corpus, which is most of what a search check costs.
+        """
+        sample = batch.take(range(min(batch.size, _SAMPLED_EXAMPLES)))
+        try:
+            found = self.audit(sample)
+        except CandidateError:  # it may take only whole batches
+            return self.audit(batch)
+        audit = Audit()
+        for _ in range(round(batch.size / sample.size)):
+            audit.merge(found)
         return audit
 
     def compare_outputs(self, batches: Iterable[Batch], audit: Audit) -> None:

@@ -62,7 +62,8 @@ class Table:
                 problem = "is missing"
             else:
                 continue
-            advice = f"Fix the row, or check {role.option}."
+            has_option = role.option.startswith("--")
+            advice = f"Fix the row, or check {role.option}." if has_option else "Fix the row."
             raise self.source.error(line, f"the {role.noun} {problem}. {advice}")
         return cells
 

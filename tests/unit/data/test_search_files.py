@@ -130,6 +130,7 @@ def test_a_text_with_no_id_is_named_by_its_line(opened):
     ("text", "message"),
     [
         ("one text\nanother text\n", "line 1: qrels name each document by its id"),
+        ("1\tone text\n2\t\n3 a third\n4\tmore text\n", "line 3: '3 a third' is one cell"),
         (json_lines({"name": "a", "text": "x"}), "line 1: which of .* is the document's id"),
         (json_lines({"_id": "a", "text": "x"}, {"text": "y"}), "line 2: .* id is missing"),
         (json_lines({"_id": "a", "text": ["x", "y"]}), "line 1: the document is a list"),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 
 import pytest
@@ -125,6 +126,9 @@ def test_a_reranker_ranks_each_querys_documents_as_a_cross_encoder_does(
     assert "12 of 103 pairs are cut to 24 tokens" in result.warnings[1]
     harmed = hp.check_accuracy(hp.hub_case(reranker, data, no_labels=True), HARMED)
     assert (harmed.cause, list(harmed.metrics)) == ("accuracy", ["overlap"])
+    worst = harmed.changed_examples[0]
+    line = int(re.search(r"document a\.csv:(\d+) was", worst.change)[1])
+    assert worst.text.endswith(rows[line - 2].split(",")[0])
 
 
 def test_a_pair_is_classified_as_one_input(tmp_path):

@@ -1,13 +1,20 @@
 """Search by embeddings."""
 
+import math
+import re
+import runpy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import ndcg_score
 from torch import nn
 from torch.utils.data import DataLoader
+from winners import saved
 
 import halfproof as hp
+from halfproof.candidates.configuration import Configuration
+from halfproof.check.accuracy import run_accuracy
 
 COUNT, WIDTH = 400, 16
 DOCUMENTS, NOISE = torch.randn(2, COUNT, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -135,6 +142,60 @@ def test_each_side_embeds_the_documents_once_and_with_their_own_call():
     assert [dtype for size, dtype in seen if size == 300] == [torch.float32, torch.float16]
 
 
+def test_embedding_has_a_bar_wherever_scoring_has_one(capsys):
+    configuration = Configuration.of("fp16", mode="cast")
+    run_accuracy(case_of(), configuration, 0.01)
+    assert not capsys.readouterr().err
+    run_accuracy(case_of(), configuration, 0.01, progress=True)
+    shown = capsys.readouterr().err
+    assert re.search(r"Embedding documents in FP32:.* 0/4 .*Embedding documents:.* 0/4 ", shown)
+    assert "\x1b" not in shown
+
+
+def test_an_fp32_index_is_searched_by_low_precision_queries():
+    def top(dtype):
+        queries = Tower(200.0).to(dtype)(QUERIES.to(dtype)).float()
+        return (queries @ Tower(200.0)(DOCUMENTS).T).topk(10).indices
+
+    fp32, low = top(torch.float32), top(torch.float16)
+    kept = (fp32[:, :, None] == low[:, None]).any(2).float().mean().item()
+    for similarity in ("dot", lambda q, d: q @ d.T):
+        result = checked(None, Tower(200.0), similarity=similarity, fp32_index=True)
+        assert result.metrics["overlap"].value == pytest.approx(kept, abs=1e-3)
+    assert checked(None, Tower(200.0), similarity="dot").metrics["overlap"].value < kept - 0.003
+
+
+def test_with_an_fp32_index_the_low_precision_never_sees_a_document():
+    seen = []
+
+    def embed(model, x):
+        seen.append((len(x), x.dtype))
+        return model["document"](x)
+
+    result = checked(**towers(2000.0) | {"document_call": embed}, fp32_index=True)
+    assert (result.verdict, result.low_precision_share) == ("pass", 1)
+    assert seen == [(len(batch), torch.float32) for batch in DOCUMENTS.split(128)]
+    assert "Keep embedding documents with the FP32 model" in str(result).replace("\n", " ")
+
+
+def test_the_saved_file_says_that_only_queries_were_judged(tmp_path):
+    saved(case_of(fp32_index=True), "fp16", mode="cast", folder=tmp_path)
+    assert (tmp_path / "ship.py").read_text().startswith("# Note: only queries are judged")
+    assert callable(runpy.run_path(tmp_path / "ship.py")["prepare"])
+
+
+def test_a_missing_document_counts_in_the_ideal_list():
+    targets = {"relevant": [0, 1, -100], "missing": [[], [3, 0], [2]]}
+    found = checked(targets, queries=DOCUMENTS[:3]).metrics["ndcg"].fp32
+    assert found == pytest.approx((1 + 1 / (3 + 1 / math.log2(3))) / 2)
+
+
+def test_failures_give_the_documents_own_ids():
+    ids = [f"{at:04}" for at in range(COUNT)]
+    worst = checked(OWN, Tower(2000.0), document_ids=ids).changed_examples[0]
+    assert f"document {worst.index:04} was at" in worst.change
+
+
 def test_the_documents_call_is_audited():
     model = Tower()
     with pytest.raises(hp.UsageError, match=r"original|your own"):
@@ -197,6 +258,8 @@ USED = iter([DOCUMENTS])
         ({"queries": QUERIES[:, None]}, "Pool them"),
         ({"similarity": "l1"}, "Unknown similarity"),
         ({"similarity": lambda q, d: q}, "similarity must return"),
+        ({"document_ids": ["a", "b"]}, "400 documents, but 2 document_ids"),
+        ({"duplicates": [400]}, "400 is not the index of a document"),
         ({"document_call": Tower()}, "takes the model first"),
         ({"targets": OWN + 1}, "400 is not the index of a document, from 0 to 399"),
         ({"targets": torch.eye(COUNT).long()}, "not a flag for each document"),

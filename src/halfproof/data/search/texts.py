@@ -115,9 +115,19 @@ def _rows(
     ids = [""] * len(texts)
     if id_column is not None:
         ids = table.read(id_column, id_role, may_be_empty=not needs_ids)
+    if needs_ids and not all(texts):
+        _refuse_lone_ids(table, ids)
     for text_id, text, line in zip(ids, texts, table.lines, strict=True):
         if text or needs_ids:  # published qrels do name empty documents
             yield SearchText(text, "", table.source.path, line, text_id)
+
+
+def _refuse_lone_ids(table: Table, ids: list[str]) -> None:
+    """A line with no delimiter is a stray one, and not a row whose text is empty."""
+    lines = table.source.text.split("\n")
+    for text_id, line in zip(ids, table.lines, strict=True):
+        if lines[line - 1].strip(" ") == text_id:
+            raise table.source.error(line, f"{text_id!r:.60} is one cell, not an id and a text.")
 
 
 def _id_column(table: Table, role: ColumnRole, is_needed: bool) -> int | None:

@@ -1,6 +1,7 @@
 """Models that give one score to a query and a document."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,9 +17,19 @@ from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
 from halfproof.hub.notes import are_labelled, describe_example, distinct
 from halfproof.hub.pairs import pair_scorer
+from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
 from halfproof.tasks.runner import ModelCall
 from halfproof.tasks.search.ranking import Ranking
+from halfproof.tasks.search.top_k import RankedLists
+
+
+class _Reranking(Ranking):
+    """Names each document by its file and line."""
+
+    def read(self, outputs: Any, batch: Batch) -> RankedLists:
+        (queries,) = batch.inputs
+        return replace(super().read(outputs, batch), names=[query["names"] for query in queries])
 
 
 def _scores(call: ModelCall, model: Any, queries: list[dict[str, Any]]) -> list[Tensor]:
@@ -77,6 +88,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         query = {
             "batches": [encoded.inputs([rows[index] for index in group]) for group in groups],
             "order": torch.tensor([index for group in groups for index in group]).argsort(),
+            "names": [f"document {pairs[index].path.name}:{pairs[index].line}" for index in rows],
         }
         targets = torch.tensor([[grades[pairs[index]] for index in rows]]) if is_labelled else None
         return ([query],), targets
@@ -87,7 +99,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         request.name,
         model=encoded.model(),
         data=[batch(lists[index]) for (index,) in order],
-        task=Ranking(),
+        task=_Reranking(),
         call=partial(_scores, call),
         timed_batches=timed_batches,
         order=order_of(order),

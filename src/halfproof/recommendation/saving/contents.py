@@ -1,9 +1,10 @@
 """What a saved folder holds."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import wrap
 
 from halfproof.baselines.runs import Runs
 from halfproof.candidates.configuration import Configuration
@@ -27,6 +28,7 @@ from halfproof.record.document import FILE_NAME, Document
 from halfproof.record.files import to_json
 from halfproof.report.page import page
 from halfproof.tasks.case import Case
+from halfproof.text import MAX_WIDTH, printable
 
 _GATE = "test_gate.py"
 _PAGE = "report.html"
@@ -80,7 +82,7 @@ def save(
         else:
             backend = "native" if winner.candidate.is_user_supplied else winner.candidate.name
             source = checked_prepare_source(winner, backend, jobs, folder / SHIP)
-        contents[SHIP] = source
+        contents[SHIP] = _caveats(jobs) + source
         contents[_GATE] = gate_source(folder, winner, backend, exported, jobs, answer)
         warnings = list(_left_to_fill_in(folder, source, jobs))
 
@@ -88,6 +90,13 @@ def save(
     with _explained(folder):
         replace_contents(folder, contents)
     return Saved(folder, tuple(contents), tuple(warnings))
+
+
+def _caveats(cases: Iterable[Case]) -> str:
+    """A comment on each use of the model that was not judged, for whoever has only ship.py."""
+    caveats = dict.fromkeys(caveat for case in cases for caveat in case.task.caveats)
+    lines = [line for each in caveats for line in wrap(f"Note: {printable(each)}", MAX_WIDTH - 2)]
+    return "".join(f"# {line}\n" for line in lines)
 
 
 def _export_of(winner: Configuration) -> Exported | None:

@@ -1,7 +1,7 @@
 """What `Ranking` and `Retrieval` share: each query's top k, and the verdict on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -34,6 +34,8 @@ class RankedLists(Predictions):
 
     lists: Sequence[TopK]
     relevances: Sequence[Relevances] | None
+    # What failures call each query's documents, where the queries do not share them.
+    names: Sequence[Sequence[str]] | None = None
 
 
 def _judge_queries(samples: Samples, limit: Limit) -> Judgement:
@@ -61,17 +63,20 @@ class RankedTask(Task):
         metric = OVERLAP if fp32.relevances is None else NDCG
         targets = fp32.relevances or fp32.lists
         pairs = []
-        for fp32_list, low_list, target in zip(fp32.lists, low.lists, targets, strict=True):
+        for query, target in enumerate(targets):
+            fp32_list, low_list = fp32.lists[query], low.lists[query]
+            name_of = fp32.names[query].__getitem__ if fp32.names else self.name_of
             before, after = metric.measure(fp32_list, target), metric.measure(low_list, target)
             drop = before[0] - after[0]
             changed = abs(drop) > _ROUNDING
+            change = f"{metric.name} went from {before[0]:.2f} to {after[0]:.2f}"
             pair = StatisticsPair(
                 statistics={metric.name: before + after},
                 changed=changed,
                 harm=drop,
                 damage=drop if changed else 0.0,
                 describe=partial(
-                    self._describe, metric.name, before[0], after[0], fp32_list, low_list, target
+                    self._describe, change, drop, fp32_list, low_list, target, name_of
                 ),
             )
             pairs.append(pair)
@@ -82,9 +87,15 @@ class RankedTask(Task):
         return StatisticsAccumulator(_judge_queries)
 
     def _describe(
-        self, metric: str, before: float, after: float, fp32: TopK, low: TopK, target: Any
+        self,
+        change: str,
+        drop: float,
+        fp32: TopK,
+        low: TopK,
+        target: Any,
+        name_of: Callable[[int], str],
     ) -> str:
-        """Names the document whose move counted the most."""
+        """The `change` in a query's score, and the document whose move counted the most."""
         gains = dict.fromkeys(fp32.ids.tolist(), 1) if target is fp32 else target
         old, new = _places(fp32), _places(low)
         if target is fp32 and len(fp32.ids) < fp32.listed:  # a move within the top k costs nothing
@@ -95,10 +106,10 @@ class RankedTask(Task):
             return gains.get(document, 1) * fall
 
         documents = gains or old
-        moved = max(documents, key=loss) if before > after else min(documents, key=loss)
+        moved = max(documents, key=loss) if drop > 0 else min(documents, key=loss)
         return (
-            f"{metric} went from {before:.2f} to {after:.2f}: {self.name_of(moved)} was "
-            f"{self._worded(old.get(moved))}, and is {self._worded(new.get(moved))}"
+            f"{change}: {name_of(moved)} was {self._worded(old.get(moved))}, and is "
+            f"{self._worded(new.get(moved))}"
         )
 
     def _discount(self, places: range | None) -> float:
