@@ -40,10 +40,12 @@ if TYPE_CHECKING:
     from halfproof.tasks.base import Task as Task
     from halfproof.tasks.case import Case as Case
     from halfproof.tasks.classification import Classification as Classification
+    from halfproof.tasks.detection.task import Detection as Detection
     from halfproof.tasks.generation.task import Generation as Generation
     from halfproof.tasks.language_model.task import LanguageModel as LanguageModel
     from halfproof.tasks.matching.task import Matching as Matching
     from halfproof.tasks.outputs.task import Outputs as Outputs
+    from halfproof.tasks.question_answering import QuestionAnswering as QuestionAnswering
     from halfproof.tasks.regression.task import Regression as Regression
     from halfproof.tasks.search.ranking import Ranking as Ranking
     from halfproof.tasks.search.retrieval import Retrieval as Retrieval
@@ -62,6 +64,7 @@ _HOMES = {
     "CRF": "engine.crf",
     "Case": "tasks.case",
     "Classification": "tasks.classification",
+    "Detection": "tasks.detection.task",
     "Diagnosis": "diagnosis.findings",
     "Finding": "operators.activation",
     "Generation": "tasks.generation.task",
@@ -72,6 +75,7 @@ _HOMES = {
     "Outputs": "tasks.outputs.task",
     "cast_as_pretrained": "casting.loader",
     "Plan": "casting.plan",
+    "QuestionAnswering": "tasks.question_answering",
     "Ranking": "tasks.search.ranking",
     "Recommendation": "record.recommendation",
     "Regression": "tasks.regression.task",

@@ -1,7 +1,9 @@
 """Batches examples of similar length, and puts first the few batches that a speed check times."""
 
 import random
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,31 @@ BATCH_TOKENS = 256
 TIMED_TOKENS = 768
 
 BatchIndices = list[int]  # the positions of the examples in a batch, from short to long
+
+
+@dataclass(frozen=True)
+class LazyBatches(Sequence[Any]):
+    """Batches that are decoded as they are asked for, so that only one is ever in memory.
+
+    order: each example's position in the user's data, if the groups are not in that order.
+    """
+
+    groups: Sequence[list[Any]]
+    decode: Callable[[list[Any]], Any]
+    order: Sequence[int] = ()
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LazyBatches(self.groups[index], self.decode)
+        return self.decode(self.groups[index])
+
+    def example_at(self, position: int) -> Any:
+        """The example at a position in the user's data."""
+        index = self.order.index(position) if self.order else position
+        return [example for group in self.groups for example in group][index]
 
 
 def group_by_length(

@@ -13,7 +13,7 @@ import torch
 from halfproof.data.columns import quote_names
 from halfproof.errors import UsageError
 from halfproof.hub.adapter import Adapter
-from halfproof.hub.loaders import SAFE_KEYWORDS, loading, transformers_loader
+from halfproof.hub.loaders import SAFE_KEYWORDS, Subconfig, loading, transformers_loader
 from halfproof.hub.tokenizing import text_config
 
 EMBEDDER, CROSS_ENCODER = "SentenceTransformer", "CrossEncoder"
@@ -220,6 +220,10 @@ class Checkpoint:
 
     def _missing_weights(self, head: str, keywords: dict[str, Any]) -> set[str]:
         """The weights that transformers would fill with random numbers, with only a warning."""
+        keywords = {
+            name: value.build() if isinstance(value, Subconfig) else value
+            for name, value in keywords.items()
+        }
         with loading(self.name):
             _, report = _auto_class(head).from_pretrained(
                 self.location, output_loading_info=True, **keywords, **SAFE_KEYWORDS

@@ -6,6 +6,7 @@ None of them runs code that comes with a model.
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,25 @@ from halfproof.text import literal
 SAFE_KEYWORDS = {"trust_remote_code": False, "attn_implementation": None}
 
 
+@dataclass(frozen=True)
+class Subconfig:
+    """A keyword's value that is one of transformers' configurations, such as a `ResNetConfig`."""
+
+    name: str
+    keywords: Mapping[str, Any]
+
+    def build(self) -> Any:
+        import transformers
+
+        return getattr(transformers, self.name)(**self.keywords)
+
+
 def transformers_loader(auto_class: str, location: str, keywords: Mapping[str, Any]) -> Loader:
     """Loads with `from_pretrained` of an Auto class, such as "AutoModelForCausalLM"."""
     arguments = _arguments(location, {**keywords, **SAFE_KEYWORDS})
-    return Loader(partial(_transformers_source, auto_class, arguments))
+    configs = [value.name for value in keywords.values() if isinstance(value, Subconfig)]
+    imports = ", ".join([auto_class, *configs])
+    return Loader(partial(_transformers_source, imports, auto_class, arguments))
 
 
 def sentence_transformers_loader(
@@ -39,9 +55,9 @@ def sentence_transformers_loader(
     return Loader(partial(_sentence_transformers_source, model_class, arguments, cast, max_length))
 
 
-def _transformers_source(auto_class: str, arguments: str, dtype: str) -> str:
+def _transformers_source(imports: str, auto_class: str, arguments: str, dtype: str) -> str:
     return (
-        f"from transformers import {auto_class}\n"
+        f"from transformers import {imports}\n"
         f"model = {auto_class}.from_pretrained({arguments}, dtype={dtype})"
     )
 
@@ -63,11 +79,16 @@ def _sentence_transformers_source(
 
 
 def _arguments(location: str, keywords: Mapping[str, Any]) -> str:
-    named = [f"{name}={_written(value)}" for name, value in keywords.items()]
-    return ", ".join([literal(location), *named])
+    return ", ".join([literal(location), *_named(keywords)])
 
 
-def _written(value: str | int | Mapping[str, Any] | None) -> str:
+def _named(keywords: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_written(value)}" for name, value in keywords.items()]
+
+
+def _written(value: str | int | list[int] | Mapping[str, Any] | Subconfig | None) -> str:
+    if isinstance(value, Subconfig):
+        return f"{value.name}({', '.join(_named(value.keywords))})"
     if isinstance(value, str):
         return literal(value)
     if isinstance(value, Mapping):

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from halfproof.data.media.folders import Media, pooled
 from halfproof.data.source import ReadOptions
+from halfproof.hub.batches import LazyBatches
 from halfproof.hub.kind import CaseRequest
 from halfproof.progress import progress_bar
 from halfproof.tasks.base import Task
@@ -17,32 +19,6 @@ _NO_LABELS = (
     "the files have no labels, so FP32's own answers stand in for them. If they have, list them "
     "in the folder's metadata.csv."
 )
-
-
-@dataclass(frozen=True)
-class LazyBatches(Sequence[Any]):
-    """Batches that are decoded as they are asked for, so that only one is ever in memory.
-
-    order: each example's position in the user's data, if the groups are not in that order.
-    """
-
-    groups: Sequence[list[Media]]
-    decode: Callable[[list[Media]], Any]
-    order: Sequence[int] = ()
-
-    def __len__(self) -> int:
-        return len(self.groups)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return LazyBatches(self.groups[index], self.decode)
-        return self.decode(self.groups[index])
-
-    def path_of(self, position: int) -> str:
-        """The file of the example at a position in the user's data."""
-        index = self.order.index(position) if self.order else position
-        example = [example for group in self.groups for example in group][index]
-        return f"{example.path}, from {example.offset:g} s" if example.offset else str(example.path)
 
 
 def examples_in(
@@ -64,10 +40,16 @@ def media_case(
         data,
         task,
         order=data.order,
-        example_text=data.path_of,
+        example_text=partial(path_of, data),
         notes=notes,
         **options,
     )
+
+
+def path_of(data: LazyBatches, position: int) -> str:
+    """The file of the example at a position in the user's data."""
+    example = data.example_at(position)
+    return f"{example.path}, from {example.offset:g} s" if example.offset else str(example.path)
 
 
 def with_progress(examples: Sequence[Media]) -> Iterable[Media]:

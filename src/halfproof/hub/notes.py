@@ -25,14 +25,20 @@ def are_labelled(
     """
     if request.no_labels:
         return False
+    is_labelled = all_labelled(found)
+    if not is_labelled:
+        notes.append(NO_LABELS.format(option=option))
+    return is_labelled
+
+
+def all_labelled(found: Iterable[tuple[Source, bool]]) -> bool:
+    """Whether the files have labels. Raises if only some of them do."""
     paths = {has_labels: source.path for source, has_labels in found}
     if len(paths) > 1:
         raise UsageError(
             f"{paths[True]} has labels, but {paths[False]} has none. To judge both by FP32's own "
             "answers, give --no-labels."
         )
-    if False in paths:
-        notes.append(NO_LABELS.format(option=option))
     return True in paths
 
 

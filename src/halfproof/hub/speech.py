@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from halfproof.data.media.clips import check_clip, load_clip
 from halfproof.data.media.folders import Media
 from halfproof.data.media.transcripts import list_clips
-from halfproof.hub.batches import group_by_length, order_of, timed_first
+from halfproof.hub.batches import LazyBatches, group_by_length, order_of, timed_first
 from halfproof.hub.checkpoint import require_library
 from halfproof.hub.kind import CaseRequest
-from halfproof.hub.media import LazyBatches, examples_in, with_progress
+from halfproof.hub.media import examples_in, with_progress
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.predictions import Predictions
 from halfproof.tasks.runner import ModelRunner

@@ -36,7 +36,7 @@ class Synonyms:
     def match(self, data: Mapping[str, str], renames: Mapping[str, str]) -> Labels:
         """`match_classes`, where the data and `renames` may use any of a class's names."""
         # A name that fits two classes, or none, is left as the data has it.
-        own = {label for label in data if len(self._classes(label)) != 1}
+        own = {label for label in data if not self.knows(label)}
         renames = {
             old if old in own else self._name(old): self._name(new) for old, new in renames.items()
         }
@@ -47,6 +47,10 @@ class Synonyms:
         }
         found = match_classes(self.names, {names[label]: data[label] for label in data}, renames)
         return Labels(found.names, {label: found.ids[name] for label, name in names.items()})
+
+    def knows(self, name: str) -> bool:
+        """Whether it is a name of just one class."""
+        return len(self._classes(name)) == 1
 
     def _classes(self, name: str) -> list[str]:
         if name in self._exact:

@@ -275,7 +275,9 @@ def test_a_model_of_no_stated_architecture_needs_a_task_only_if_its_type_has_sev
     tmp_path, data
 ):
     folder = edit_config(bert(tmp_path / "bert", "ForSequenceClassification"), architectures=None)
-    with pytest.raises(hp.UsageError, match=r"Give --task: tagging, classification\.$"):
+    with pytest.raises(
+        hp.UsageError, match=r"Give --task: tagging, classification, question-answering\.$"
+    ):
         hp.hub_case(folder, data)
     assert hp.hub_case(folder, data, task="classification").name == str(folder)
 

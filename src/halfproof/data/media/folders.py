@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from halfproof.errors import UsageError
 
@@ -24,6 +24,9 @@ class Media:
     duration: float | None = None  # None for all the rest
 
 
+M = TypeVar("M", bound=Media)
+
+
 def files_under(folder: Path) -> Iterator[Path]:
     """The example files at any depth, through links, and in the same order on every system."""
     if folder.is_file():
@@ -38,12 +41,12 @@ def files_under(folder: Path) -> Iterator[Path]:
         yield from (here / name for name in sorted(files) if _is_example(name))
 
 
-def pooled(examples: Iterable[Media]) -> list[Media]:
+def pooled(examples: Iterable[M]) -> list[M]:
     """Joins examples from several places. Raises if one repeats, or if only some have labels.
 
     Counting an example twice would narrow the interval with no new evidence.
     """
-    found: dict[tuple[Path, float], Media] = {}
+    found: dict[tuple[Path, float], M] = {}
     by_labelled: dict[bool, Path] = {}
     for example in examples:
         by_labelled.setdefault(example.target is not None, example.path)

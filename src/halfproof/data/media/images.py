@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,43 @@ from halfproof.errors import UsageError
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
+
+# By EXIF orientation, what makes an image upright: first swapping x and y, then mirroring each.
+_SWAPS_AXES = (5, 6, 7, 8)
+_MIRRORS_X = (2, 3, 6, 7)
+_MIRRORS_Y = (3, 4, 7, 8)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An image's width and height as it is stored, and its EXIF orientation."""
+
+    stored_size: tuple[int, int]
+    orientation: int
+
+    @property
+    def is_upright(self) -> bool:
+        return self.orientation not in (*_SWAPS_AXES, *_MIRRORS_X, *_MIRRORS_Y)
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        width, height = self.stored_size
+        return (height, width) if self.orientation in _SWAPS_AXES else (width, height)
+
+    def upright_box(self, stored: Corners) -> Corners:
+        """Where a box on the stored pixels lies in what `load_image` gives."""
+        x1, y1, x2, y2 = stored
+        width, height = self.upright_size
+        if self.orientation in _SWAPS_AXES:
+            x1, y1, x2, y2 = y1, x1, y2, x2
+        if self.orientation in _MIRRORS_X:
+            x1, x2 = width - x2, width - x1
+        if self.orientation in _MIRRORS_Y:
+            y1, y2 = height - y2, height - y1
+        return x1, y1, x2, y2
 
 
 def list_images(path: Path, options: ReadOptions) -> list[Media]:
@@ -49,6 +87,13 @@ def load_image(path: Path) -> Image:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def frame_of(path: Path) -> Frame:
+    from PIL import ExifTags
+
+    with _opened(path) as image:
+        return Frame(image.size, image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def check_image(path: Path) -> None:

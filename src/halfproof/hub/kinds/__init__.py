@@ -3,9 +3,11 @@
 from halfproof.hub.kinds import (
     causal,
     ctc,
+    detector,
     embedder,
     encoder_decoder,
     image_classifier,
+    question_answerer,
     reranker,
     tagger,
     text_classifier,
@@ -15,12 +17,14 @@ from halfproof.hub.kinds import (
 KINDS = [
     tagger.TAGGING,
     text_classifier.CLASSIFICATION,
+    question_answerer.ANSWERING,
     reranker.RANKING,
     embedder.RETRIEVAL,
     causal.PERPLEXITY,
     causal.GENERATION,
     encoder_decoder.GENERATION,
     image_classifier.CLASSIFICATION,
+    detector.DETECTION,
     ctc.TRANSCRIPTION,
     whisper.TRANSCRIPTION,
 ]

@@ -9,10 +9,11 @@ import torch
 from halfproof.data.media.folders import Media
 from halfproof.data.media.images import check_image, list_images, load_image
 from halfproof.errors import UsageError
+from halfproof.hub.batches import LazyBatches
 from halfproof.hub.checkpoint import Checkpoint, require_library
 from halfproof.hub.kind import CaseRequest, ModelKind
 from halfproof.hub.labels import Labels
-from halfproof.hub.media import LazyBatches, examples_in, media_case, with_progress
+from halfproof.hub.media import examples_in, media_case, with_progress
 from halfproof.hub.synonyms import Synonyms
 from halfproof.hub.windowed import WindowedClassification
 from halfproof.tasks.case import Case

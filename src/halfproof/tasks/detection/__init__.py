@@ -1,0 +1,1 @@
+"""Object detection, scored by matching boxes."""
