@@ -9,7 +9,7 @@
 """
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -18,7 +18,14 @@ from tqdm import tqdm
 
 from halfproof.audit.coverage import judge_share
 from halfproof.candidates.configuration import Configuration
-from halfproof.check.evidence import Change, Evidence, changes_in, gather_evidence, merged
+from halfproof.check.evidence import (
+    LISTED_EXAMPLES,
+    Change,
+    Evidence,
+    changes_in,
+    gather_evidence,
+    merged,
+)
 from halfproof.check.fp32_baseline import Fp32Itself
 from halfproof.check.fp32_cache import Fp32Cache, StaleCacheError, outside_state
 from halfproof.check.rows import result_fields
@@ -32,9 +39,11 @@ from halfproof.record.formatting import counted
 from halfproof.record.limits import Limit, as_share, require_fraction
 from halfproof.record.rows import AccuracyResult, ChangedExample
 from halfproof.record.verdicts import Cause, Outcome, Verdict
+from halfproof.record.verdicts import worst as worst_verdict
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
+from halfproof.tasks.judge_slices import judge_slices
 from halfproof.tasks.judging import judge_accuracy
 from halfproof.text import printable
 
@@ -114,6 +123,7 @@ def _run_both_sides(
                 shard=shard,
                 cache=entry,
                 order=case.order,
+                slices=case.slices,
             )
         if entry:
             # Taken last, so that the model's own writes, as to a counter, do not make it stale.
@@ -145,17 +155,31 @@ def accuracy_result(
     if not evidence.examples:
         raise UsageError("No example has a target: they are all -100, None or NaN.")
 
+    if isinstance(case.slices, Sized) and len(case.slices) != evidence.examples_read:
+        raise UsageError(
+            f"slices has {len(case.slices):,} names, but the data has "
+            f"{evidence.examples_read:,} examples."
+        )
+
     judgement = _judge_score(case, evidence, max_drop)
+    slices = judge_slices(
+        judgement.slice_metrics, evidence.slices.positions, max_drop, case.max_slice_drop
+    )
+    on_slices = slices[0].outcome if slices else None
     outcome = _deciding_outcome(
         _judge_finiteness(evidence),  # Are the outputs finite?
         judge_share(configuration.candidate, evidence.audit),  # Did the precision really run?
         judgement.outcome,  # Is the score within the limit?
+        on_slices,  # Does that hide a part of the data that broke?
     )
 
     changed, worst = changes_in(evidence)
+    if outcome is on_slices:
+        worst = [Change(*each) for each in slices[0].worst_examples(LISTED_EXAMPLES)]
     fields = result_fields(case, configuration, outcome, evidence.audit)
     for warning in fields["warnings"]:
         warnings.warn(printable(f"{case.name}: {warning}"), stacklevel=1)
+    fields["warnings"] += tuple(judgement.notes)
     if left_out := evidence.calibration.examples:
         note = f"the verdict leaves out {counted(left_out, 'example')} that calibration used."
         fields["warnings"] += (note,)
@@ -167,6 +191,8 @@ def accuracy_result(
         fp16_overflow=evidence.fp16_overflow,
         metrics=judgement.metrics,
         classes=judgement.classes,
+        slices=tuple(each.as_stored() for each in slices),
+        to_label=judgement.to_label,
         changed_examples=tuple(_changed_example(case, change, outcome) for change in worst),
         fallbacks=fallbacks,
     )
@@ -207,10 +233,10 @@ def _judge_finiteness(evidence: Evidence) -> Outcome | None:
 
 
 def _deciding_outcome(*outcomes: Outcome | None) -> Outcome:
-    """The first failure, or else the first outcome. None is a test that found nothing wrong."""
+    """The first of the most serious verdict. None is a test that found nothing wrong."""
     found = [outcome for outcome in outcomes if outcome is not None]
-    failures = [outcome for outcome in found if outcome.verdict == Verdict.FAIL]
-    return failures[0] if failures else found[0]
+    verdict = worst_verdict(outcome.verdict for outcome in found)
+    return next(outcome for outcome in found if outcome.verdict == verdict)
 
 
 def _examples_judged(evidence: Evidence) -> int:

@@ -4,7 +4,7 @@ Both sides run each batch in turn, so that no shuffle can unpair their examples.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.fingerprint import Fingerprint
 from halfproof.tasks.predictions import Predictions
+from halfproof.tasks.slices import SliceMembers, Slices, named_slices
 
 LISTED_EXAMPLES = 5
 # Auditing a batch costs a pass over it, so audits thin out as the data goes on.
@@ -53,11 +54,13 @@ class Evidence:
     nonfinite: int = 0
     nonfinite_in_fp32: int = 0
     worst_changes: list[Change] = field(default_factory=list)
+    slices: SliceMembers = field(default_factory=SliceMembers)
     fp16_overflow: Overflow | None = None
     unrepeatable_batch: int | None = None
     error: CandidateError | None = None
     fingerprint: Fingerprint = field(default_factory=Fingerprint)  # of every shard's data
     batches: int = 0  # that this shard has finished
+    examples_read: int = 0  # by every shard, with those that are left out
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Compared:
     pair: Pair
     nonfinite: bool
     nonfinite_cause: str = ""
+    slices: Collection[str | None] = ()
 
     @property
     def changed(self) -> bool:
@@ -101,11 +105,12 @@ def gather_evidence(
     shard: Shard = WHOLE,
     cache: CacheEntry | None = None,
     order: Sequence[int] = (),
+    slices: Slices | None = None,
 ) -> Evidence:
     """Runs both sides on every batch. It stops if the candidate raises or FP32 does not repeat.
 
     `observe` is shown each batch with its examples, or with None if the candidate raised.
-    `order` is `Case.order`.
+    `order` and `slices` are the case's.
     """
     evidence = Evidence(task.new_accumulator(), task.new_accumulator())
     origins = Origins(order)
@@ -122,6 +127,7 @@ def gather_evidence(
             for key in keys:  # one of this shard's examples may repeat it
                 origins.next(key)
             continue
+        as_given = batch
 
         # Run FP32, and then the candidate.
         outputs = fp32_side.outputs(batch)
@@ -140,6 +146,13 @@ def gather_evidence(
             evidence.error = error
         if is_fp16 and number in _AUDITED_BATCHES and not evidence.fp16_overflow:
             evidence.fp16_overflow = fp32_side.fp16_overflow(batch)
+
+        calibrated = [key in candidate.candidate.calibration_keys for key in keys]
+        if len(keys) != len(examples):  # the inputs' first dimension is not the batch
+            keys = [None] * len(examples)
+            calibrated = [any(calibrated)] * len(examples)
+        batch_origins = [origins.next(key) for key in keys]
+        examples = _with_slices(examples, task, slices, as_given, batch_origins)
         if observe:
             observe(batch, None if evidence.error else examples)
 
@@ -158,11 +171,7 @@ def gather_evidence(
         if evidence.error or evidence.unrepeatable_batch is not None:
             return evidence
 
-        calibrated = [key in candidate.candidate.calibration_keys for key in keys]
-        if len(keys) != len(examples):  # the inputs' first dimension is not the batch
-            keys = [None] * len(examples)
-            calibrated = [any(calibrated)] * len(examples)
-        _add_examples(evidence, examples, [origins.next(key) for key in keys], calibrated)
+        _add_examples(evidence, examples, batch_origins, calibrated)
         evidence.nonfinite_in_fp32 += int(before.nonfinite(before, len(examples)).sum())
         evidence.batches += 1
 
@@ -170,6 +179,7 @@ def gather_evidence(
         if not fp32_side.repeats(suspect.fp32, suspect.batch):
             evidence.unrepeatable_batch = suspect.number
             return evidence
+    evidence.examples_read = origins.count
     fp32_side.commit_to_cache()
     return evidence
 
@@ -189,7 +199,7 @@ def _labelled_alike(task: Task, batches: Iterable[Batch]) -> Iterator[Batch]:
     firsts: dict[bool | None, int] = {}
     for number, batch in enumerate(batches):
         firsts.setdefault(task.has_targets(batch), number)
-        if True in firsts and False in firsts:
+        if True in firsts and False in firsts and not task.mixes_unlabelled:
             raise UsageError(
                 f"Batch {firsts[True]} has targets, and batch {firsts[False]} has none. Give "
                 "targets for every batch or for none, or make a case of each part."
@@ -216,6 +226,23 @@ def compare(
     ]
 
 
+def _with_slices(
+    examples: list[Compared | None],
+    task: Task,
+    slices: Slices | None,
+    batch: Batch,
+    origins: Sequence[Origin],
+) -> list[Compared | None]:
+    """Gives each example the task's own slices and the user's."""
+    columns = task.slices(batch) if len(examples) == batch.size else []
+    if examples and slices is not None:
+        columns.append(named_slices(slices, batch, [origin.position for origin in origins]))
+    return [
+        example and replace(example, slices={names[row] for names in columns})
+        for row, example in enumerate(examples)
+    ]
+
+
 def _add_examples(
     evidence: Evidence,
     examples: Iterable[Compared | None],
@@ -233,6 +260,7 @@ def _add_examples(
             evidence.unscored += 1
         else:
             evidence.accumulator.add(example.pair, origin)
+            evidence.slices.add(example.slices, origin.position)
             evidence.examples += 1
         evidence.nonfinite += example.nonfinite
         if example.changed:
@@ -277,6 +305,7 @@ def merged(task: Task, parts: Sequence[Evidence]) -> Evidence:
     whole.accumulator, whole.calibration = accumulator, calibration
     for part in others:
         whole.audit.merge(part.audit)
+        whole.slices.merge(part.slices)
         whole.fp16_overflow = whole.fp16_overflow or part.fp16_overflow
         whole.examples += part.examples
         whole.unscored += part.unscored

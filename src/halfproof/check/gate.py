@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from halfproof.candidates.configuration import Configuration, Subject
 from halfproof.casting.plan import Plan
 from halfproof.check.accuracy import run_accuracy
+from halfproof.check.enough_data import warn_if_too_small
 from halfproof.check.fp32_cache import Fp32Cache
 from halfproof.check.reproduce import reproduction
 from halfproof.check.settings import Settings
@@ -116,6 +117,7 @@ class Policy:
 def gate_accuracy(
     case: Case, configuration: Configuration, policy: Policy, max_drop: Limit = DEFAULT_MAX_DROP
 ) -> AccuracyResult:
+    warn_if_too_small(case, max_drop_for(case, configuration, policy, max_drop))
     return _accuracy_and_diagnosis(case, configuration, policy, max_drop).result
 
 

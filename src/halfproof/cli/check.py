@@ -228,7 +228,8 @@ def _run_checks(
     jobs: dict[Case | Training, Policy], configuration: Configuration, args: argparse.Namespace
 ) -> Iterator[JobResult]:
     """Yields each check as it finishes, so that Ctrl-C loses only the one that is running."""
-    from halfproof.check.gate import JobResult, gate_jobs, gate_speed
+    from halfproof.check.enough_data import warn_if_too_small
+    from halfproof.check.gate import JobResult, gate_jobs, gate_speed, max_drop_for
     from halfproof.check.skips import built_or_skipped
     from halfproof.training.loop import Training
 
@@ -238,6 +239,8 @@ def _run_checks(
             yield check_training(subject, args, policy)
         else:
             cases[subject] = policy
+            if args.only != "speed" and policy.shard.rank == 0:
+                warn_if_too_small(subject, max_drop_for(subject, configuration, policy))
 
     if cases:  # one model ships, so all of its jobs judge the same file
         built = built_or_skipped(next(iter(cases)), configuration)

@@ -182,7 +182,7 @@ class _Rounds:
                 found = Diagnosis(
                     result=result, summary=_summary_of_failure(latest), modules=modules
                 )
-            if latest.cause not in (*DIAGNOSABLE, Cause.TOO_FEW_EXAMPLES):
+            if latest.cause not in (*DIAGNOSABLE, Cause.TOO_FEW_EXAMPLES, Cause.TOO_FEW_LABELS):
                 break
         return replace(found, experiments=self.tried)
 
@@ -236,7 +236,8 @@ class _Rounds:
         """The share of the damage that may remain: enough to land at about half the limit."""
         if self.experiments.case.task.fails_on_one_example:
             return 0.0
-        if result.cause in (Cause.ERROR, Cause.NONFINITE):
+        a_slice_failed = any(each.cause == Cause.ACCURACY for each in result.slices)
+        if result.cause in (Cause.ERROR, Cause.NONFINITE) or a_slice_failed:
             return _LEAST_TOLERANCE
         return max(0.5 / max(_multiple_of_limit(result), 1), _LEAST_TOLERANCE)
 

@@ -20,7 +20,7 @@ from halfproof.check.session import Session
 from halfproof.diagnosis.adjustable import Adjustable
 from halfproof.diagnosis.explain import Culprit, explain, nested_tensor_culprit
 from halfproof.diagnosis.patterns import pattern_for
-from halfproof.diagnosis.probes import FailingBatch, Probe, WorstBatches
+from halfproof.diagnosis.probes import FailingBatch, Focus, Probe, WorstBatches
 from halfproof.diagnosis.profile import Profile, profile_modules
 from halfproof.diagnosis.search import Choice
 from halfproof.diagnosis.tree import Group, ModuleTree
@@ -31,6 +31,7 @@ from halfproof.record.rows import AccuracyResult, Score
 from halfproof.record.verdicts import Cause, Verdict
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
+from halfproof.tasks.matching.accumulator import LabelPair
 
 NO_MODULES = Choice()
 
@@ -114,18 +115,18 @@ class Experiments:
         result = self.check(choice, worst)
         if result.verdict == Verdict.PASS:
             return result, []
-        # A class's few examples would be lost among the ordinary flips of all the others.
-        classes = _only_broken_classes(result)
-        held = worst.among(classes) if classes else worst
+        # The few examples of a class or a slice would be lost among the others' ordinary flips.
+        focus = _only_broken_part(result)
+        held = worst.among(focus) if focus else worst
         # If this pass taught the task its scale (`Task.fitted_to`), it ranked the examples on the
         # wrong one. That does not matter where any one example fails the task.
         was_unfitted = self.task is not task and result.cause == Cause.ACCURACY
         if held and (not was_unfitted or task.fails_on_one_example):
             failing = self._cut_down(choice, held)
-            if failing or not (was_unfitted or classes):
+            if failing or not (was_unfitted or focus):
                 return result, failing
         # A second pass, now that it is known which examples to look for.
-        worst = WorstBatches(classes)
+        worst = WorstBatches(focus)
         self.check(choice, worst)
         return result, self._cut_down(choice, worst)
 
@@ -178,7 +179,14 @@ class Experiments:
         candidate = self._session.runner(configuration.candidate)
         auditor = self._session.auditor(configuration.candidate)
         return gather_evidence(
-            self.task, batches, self._fp32, candidate, auditor, observe, order=self.case.order
+            self.task,
+            batches,
+            self._fp32,
+            candidate,
+            auditor,
+            observe,
+            order=self.case.order,
+            slices=self.case.slices,
         )
 
     def fixes(self, choice: Choice, probes: Sequence[Probe]) -> bool:
@@ -235,12 +243,21 @@ class Experiments:
             yield self._session.runner(runner.candidate, runner.prepared)
 
 
-def _only_broken_classes(result: AccuracyResult) -> list[str]:
-    """The classes that failed, if no overall score did."""
+def _only_broken_part(result: AccuracyResult) -> Focus | None:
+    """A test for the examples of the classes or slices that failed, if no overall score did."""
+    if result.cause != Cause.ACCURACY or any(map(_has_failed, result.metrics.values())):
+        return None
+    classes = [name for name, each in result.classes.items() if _has_failed(each.metrics["recall"])]
+    if classes:
+        return lambda each: isinstance(each.pair, LabelPair) and each.pair.lost_any(classes)
+    slices = {each.name for each in result.slices if each.cause == Cause.ACCURACY}
+    if slices:
+        return lambda each: not slices.isdisjoint(each.slices)
+    return None
 
-    def failed(score: Score) -> bool:
-        return score.lower is not None and score.limit is not None and score.lower > score.limit
 
-    if result.cause != Cause.ACCURACY or any(map(failed, result.metrics.values())):
-        return []
-    return [name for name, entry in result.classes.items() if failed(entry.metrics["recall"])]
+def _has_failed(score: Score) -> bool:
+    if score.lower is None or score.upper is None or score.limit is None:
+        return False
+    least_harm = score.lower if score.higher_is_better else -score.upper
+    return least_harm > score.limit

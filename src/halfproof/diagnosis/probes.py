@@ -1,7 +1,7 @@
 """A few of the examples that broke, on which an experiment costs little."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from halfproof.check.evidence import Compared, compare
@@ -9,13 +9,14 @@ from halfproof.errors import UsageError
 from halfproof.isolation.runner import CandidateError, Runner
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
-from halfproof.tasks.matching.accumulator import LabelPair
 from halfproof.tasks.predictions import Predictions
 
 _MOST_BATCHES = 3
 _MOST_EXAMPLES = 32
 _FEWEST_EXAMPLES = 4
 _SHARE_OF_DATA = 1 / 20
+
+Focus = Callable[[Compared], bool]  # whether an example is among those to look at
 
 
 def damage(example: Compared | None) -> float:
@@ -72,11 +73,11 @@ class _HeldBatch:
 class WorstBatches:
     """Watches a pass over the data, and holds on to the few batches that broke the most.
 
-    Given `classes`, it looks only at examples that lost one of those labels.
+    Given a `focus`, it looks only at those examples.
     """
 
-    def __init__(self, classes: Collection[str] = ()) -> None:
-        self._classes = classes
+    def __init__(self, focus: Focus | None = None) -> None:
+        self._focus = focus
         self._worst: list[_HeldBatch] = []
         self._examples = 0
 
@@ -85,27 +86,22 @@ class WorstBatches:
         if examples is None:
             self._worst = [_HeldBatch((batch.size, batch.size), batch, range(batch.size), None)]
             return
-        examples = [each if each and self._is_of_interest(each) else None for each in examples]
+        if self._focus:
+            examples = [each if each and self._focus(each) else None for each in examples]
         harms = {row: each.harm for row, each in enumerate(examples) if each and damage(each)}
         if harms:
             severity = sum(each.nonfinite for each in examples if each), sum(map(damage, examples))
             held = _HeldBatch(severity, batch, sorted(harms, key=lambda row: -harms[row]), examples)
             self._worst = heapq.nlargest(_MOST_BATCHES, [*self._worst, held])
 
-    def among(self, classes: Collection[str]) -> "WorstBatches | None":
-        """The held examples that lost one of those labels. None if too few to search with."""
-        narrowed = WorstBatches(classes)
+    def among(self, focus: Focus) -> "WorstBatches | None":
+        """The held examples that are in the focus. None if too few to search with."""
+        narrowed = WorstBatches(focus)
         for held in self._worst:
             narrowed(held.batch, held.examples)
         narrowed._examples = self._examples
         is_enough = sum(len(held.rows) for held in narrowed._worst) >= _FEWEST_EXAMPLES
         return narrowed if is_enough else None
-
-    def _is_of_interest(self, example: Compared) -> bool:
-        pair = example.pair
-        if self._classes and isinstance(pair, LabelPair):
-            return pair.lost_any(self._classes)
-        return True
 
     def cut_down(self, task: Task, fp32: Runner, candidate: Runner) -> list[FailingBatch]:
         """Cuts each batch down to the rows that broke, unless the fault needs the whole batch."""

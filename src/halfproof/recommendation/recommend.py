@@ -13,8 +13,9 @@ from typing import Any
 from halfproof.candidates import BACKENDS
 from halfproof.candidates.candidate import Candidate
 from halfproof.candidates.configuration import Configuration
+from halfproof.check.enough_data import warn_if_too_small
 from halfproof.check.fp32_cache import Fp32Cache
-from halfproof.check.gate import DEFAULT_MAX_DROP, Policy
+from halfproof.check.gate import DEFAULT_MAX_DROP, Policy, max_drop_for
 from halfproof.check.reproduce import address_of
 from halfproof.check.session import open_session
 from halfproof.check.skips import reason_to_skip_case
@@ -119,6 +120,9 @@ def find_answer(
             raise UsageError(f"Nothing can run: {skipped.reason}")
     if not jobs or len({case.name for case in jobs}) < len(jobs):
         raise UsageError("Give one case, or several cases that have different names.")
+
+    for case, policy in jobs.items():
+        warn_if_too_small(case, max_drop_for(case, stock, policy))
 
     budget = Budget(options.budget)
     cache = Fp32Cache()

@@ -55,6 +55,17 @@ class ClassScore:
 
 
 @dataclass(frozen=True)
+class SliceScore:
+    """A part of the data, such as one language, by the metric in which it did worst."""
+
+    name: str
+    examples: Count
+    metric: str
+    score: Score
+    cause: Annotated[Cause | None, About("Null unless it is over its limit.")] = None
+
+
+@dataclass(frozen=True)
 class Speedup:
     value: Positive
     lower: Positive | None = None
@@ -189,7 +200,13 @@ class AccuracyResult(Result):
     changed: Count = 0
     metrics: dict[str, Score] = field(default_factory=dict)
     classes: dict[str, ClassScore] = field(default_factory=dict, repr=False)
+    slices: Annotated[tuple[SliceScore, ...], About("The worst 10, in order.")] = field(
+        default=(), repr=False
+    )
     changed_examples: tuple[ChangedExample, ...] = ()
+    to_label: Annotated[
+        tuple[Count, ...], About("The positions of unlabelled examples whose two answers differ.")
+    ] = field(default=(), repr=False)
     fp16_overflow: Annotated[
         Overflow | None, About("At fp16: the first module whose FP32 output is past 65,504.")
     ] = None

@@ -34,6 +34,7 @@ class Cause(StrEnum):
     DRIFT = "drift"
 
     TOO_FEW_EXAMPLES = "too-few-examples"
+    TOO_FEW_LABELS = "too-few-labels"
     AT_CHANCE = "at-chance"
     UNCOUNTED_WORK = "uncounted-work"
     UNMEASURED = "unmeasured"
@@ -58,6 +59,7 @@ class Cause(StrEnum):
 
 _INCONCLUSIVE_CAUSES = (
     Cause.TOO_FEW_EXAMPLES,
+    Cause.TOO_FEW_LABELS,
     Cause.AT_CHANCE,
     Cause.UNCOUNTED_WORK,
     Cause.UNMEASURED,

@@ -11,8 +11,11 @@ from halfproof.record.rows import (
     StepTime,
     TrainingResult,
 )
-from halfproof.record.verdicts import DIAGNOSABLE, RED, Verdict
+from halfproof.record.verdicts import DIAGNOSABLE, RED, Cause, Verdict
 from halfproof.text import code_block, printable_lines, wrap
+
+_SETTLED_BY_LABELS = (Cause.TOO_FEW_LABELS, Cause.TOO_FEW_EXAMPLES, Cause.ACCURACY)
+_LISTED_TO_LABEL = 8
 
 
 def row_text(row: Result, width: int | None = None, *, with_diagnosis: bool = True) -> str:
@@ -78,10 +81,23 @@ def _accuracy_details(row: AccuracyResult) -> list[str]:
         for example in row.changed_examples:
             text = f" {example.text!r}" if example.text else ""
             lines.append(f"  example {example.index}{text}: {example.change}")
+        if row.to_label and row.cause in _SETTLED_BY_LABELS:
+            lines.append(_which_to_label(row))
     if row.fp16_overflow:
         harmless = " That did no harm on this data." if row.verdict == Verdict.PASS else ""
         lines.append(overflow_warning(row.fp16_overflow) + harmless)
     return lines
+
+
+def _which_to_label(row: AccuracyResult) -> str:
+    shown = [str(position) for position in row.to_label[:_LISTED_TO_LABEL]]
+    if len(row.to_label) > len(shown):
+        shown.append("...")
+    how = "result.to_label lists them"
+    if (row.reproduce or "").startswith("halfproof check hf:"):
+        how = "--to-label FILE writes them to a CSV file"
+    examples = counted(len(row.to_label), "unlabelled example")
+    return f"Label the {examples} whose answers differ: {', '.join(shown)} ({how})."
 
 
 def _is_a_pass_on_errors(row: AccuracyResult) -> bool:

@@ -65,6 +65,11 @@ class Interval:
         return max(round(needed), self.examples + 1)
 
 
+def fewest_examples(failure_cost: float, limit: float) -> int:
+    """How many examples a pass takes if none changes. One that failed would cost `failure_cost`."""
+    return math.ceil(bound(0, 0, 0, failure_cost) / limit)
+
+
 def paired_interval(
     metric: Metric,
     fp32: Floats,

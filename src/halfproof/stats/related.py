@@ -46,13 +46,13 @@ class Origins:
 
     def __init__(self, order: Sequence[int] = ()) -> None:
         self._order = order
-        self._met = 0
+        self.count = 0
         self._firsts: dict[Hashable, int] = {}
 
     def next(self, key: Hashable | None) -> Origin:
         """The next example's origin. Equal inputs have equal keys, and None never repeats."""
-        position = int(self._order[self._met]) if self._met < len(self._order) else self._met
-        self._met += 1
+        position = int(self._order[self.count]) if self.count < len(self._order) else self.count
+        self.count += 1
         if key is None:
             return Origin(position, position)
         return Origin(position, self._firsts.setdefault(key, position))
@@ -84,6 +84,23 @@ class Sample:
     def count_distinct(self) -> int:
         """How many different inputs the examples have."""
         return len(np.unique(self._origins[1::2]))
+
+    def positions(self) -> list[int]:
+        """Where each row of `rows` lies in the data."""
+        return sorted(self._origins[::2])
+
+    def parts(self, members: Mapping[str, Sequence[int]]) -> dict[str, "Sample"]:
+        """For each name, the examples that are at its positions."""
+        origins = np.array(self._origins).reshape(-1, 2)
+        table = np.array(self._values).reshape(len(self), self.width)
+        row_at = dict(zip(self._origins[::2], range(len(self)), strict=True))
+        parts = {}
+        for name, positions in members.items():
+            rows = [row_at[position] for position in positions if position in row_at]
+            parts[name] = Sample()
+            parts[name]._origins.frombytes(origins[rows].tobytes())
+            parts[name]._values.frombytes(table[rows].tobytes())
+        return parts
 
     def rows(self) -> Floats:
         """`[examples, statistics]`, in the user's order."""

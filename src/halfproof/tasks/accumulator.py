@@ -5,6 +5,7 @@ matrix, `Regression` sums for each column, and `Outputs` each example's error.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, Self, TypeVar
 
@@ -12,6 +13,7 @@ from halfproof.record.limits import Limit
 from halfproof.record.rows import ClassScore, Score
 from halfproof.record.verdicts import Outcome
 from halfproof.stats.related import Origin
+from halfproof.stats.slices import SliceMetric
 
 
 class Pair(Protocol):
@@ -49,11 +51,17 @@ class Judgement:
     """A task's outcome on all the data, with the scores behind it.
 
     It knows nothing of the model, so `halfproof score` gets one from files of predictions too.
+
+    slice_metrics: what each slice of the data is judged by.
+    to_label: the positions of the examples whose labels would settle the verdict.
     """
 
     outcome: Outcome
     metrics: dict[str, Score]
     classes: dict[str, ClassScore] = field(default_factory=dict)
+    slice_metrics: Sequence[SliceMetric] = field(default=(), compare=False)
+    to_label: tuple[int, ...] = ()
+    notes: Sequence[str] = ()
 
 
 P = TypeVar("P", bound=Pair)

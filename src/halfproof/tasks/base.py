@@ -27,6 +27,7 @@ from halfproof.tasks.batch import Batch
 from halfproof.tasks.examples import by_example, describe_change, peaks
 from halfproof.tasks.predictions import Predictions
 from halfproof.tasks.runner import ModelCall, ModelRunner
+from halfproof.tasks.slices import SliceNames, length_slices
 from halfproof.tasks.statistics import (
     HarmScale,
     StatisticsAccumulator,
@@ -66,6 +67,9 @@ class Task:
     takes_max_drop = True  # False for a task that has a limit of its own
     fails_on_one_example = False  # True if the worst example decides, and not a mean
     caveats: Sequence[str] = ()  # uses of the model that it does not judge, for rows and ship.py
+    # What one wholly failed example adds to the sum of the examples' scores, if that is known
+    # before any has run. It says how many examples a limit takes.
+    failure_cost: float | None = None
     _harm_scales: Sequence[HarmScale] | None = None  # set by `fitted_to`
 
     def predictions(self, outputs: Any, batch: Batch) -> Any:
@@ -128,13 +132,19 @@ class Task:
             )
         return StatisticsAccumulator(partial(judge_metrics, metrics))
 
+    def slices(self, batch: Batch) -> list[SliceNames]:
+        """The ways in which the data is sliced without being asked."""
+        return [length_slices(batch)]
+
     # For data that has no targets.
 
-    def has_targets(self, batch: Batch) -> bool | None:
-        """Whether the batch has targets, or None if all its examples are left out.
+    @property
+    def mixes_unlabelled(self) -> bool:
+        """Whether it can judge data of which only a part has targets."""
+        return False
 
-        A check refuses data in which some batches have targets and others have none.
-        """
+    def has_targets(self, batch: Batch) -> bool | None:
+        """Whether the batch has targets, or None if all its examples are left out."""
         return batch.targets is not None
 
     def labelled(self, batch: Batch, fp32: Predictions) -> Batch:

@@ -1,17 +1,19 @@
 """A model, its data and its task."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.utils.data import RandomSampler
 
 from halfproof.errors import UsageError
-from halfproof.record.limits import require_positive
+from halfproof.record.limits import require_fraction, require_positive
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.runner import ModelCall, require_call
+from halfproof.tasks.slices import Slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,11 @@ class Case:
     skip_emulated: skip a precision that the hardware only emulates, as too slow for this model.
     order: for data that was sorted, as by length, each example's position before that. Neighbours
         in the original order may be related, which the interval allows for.
+    slices: parts of the data that must each be unharmed, such as languages. It is a function of a
+        batch's inputs and targets that names each example's slice, or a list for all the data.
+    max_slice_drop: the limit for one slice, unless the check's own limit is larger.
     example_text: gives the text of the example at a position in the data, for failure messages.
+    example_row: gives the columns that show that example to whoever labels it, for `--to-label`.
     notes: what a reader of its rows should know, such as that long texts were cut.
     """
 
@@ -41,7 +47,10 @@ class Case:
     timed_batches: int = 1
     skip_emulated: bool = False
     order: Sequence[int] = field(default=(), repr=False)
+    slices: Slices | None = field(default=None, repr=False)
+    max_slice_drop: float = 0.05
     example_text: Callable[[int], str] | None = field(default=None, repr=False)
+    example_row: Callable[[int], Mapping[str, str]] | None = field(default=None, repr=False)
     notes: Sequence[str] = ()
     _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
 
@@ -55,8 +64,27 @@ class Case:
             raise UsageError(f"timed_batches must be 1 or more, not {self.timed_batches!r}.")
         if sorted(map(int, self.order)) != list(range(len(self.order))):
             raise UsageError(f"{self.name}: order must list each position once, counting from 0.")
+        self._require_slices()
         for metric, score in (self.reference or {}).items():
             require_positive(f"The reference for {metric}", score)
+
+    def _require_slices(self) -> None:
+        require_fraction("max_slice_drop", self.max_slice_drop)
+        slices: object = self.slices
+        if slices is None or callable(slices):
+            return
+        if isinstance(slices, str | Mapping) or not isinstance(slices, Collection):
+            raise UsageError(
+                f"{self.name}: slices must be a function of (inputs, targets), or a list with a "
+                f"name for each example, not {slices!r:.60}."
+            )
+        if isinstance(getattr(self.data, "sampler", None), RandomSampler):
+            raise UsageError(
+                f"{self.name}: the data is shuffled, so a list of slices would not line up with "
+                "it. Turn shuffle off, or give slices as a function."
+            )
+        # A pandas column would be indexed by its labels, and not by position.
+        object.__setattr__(self, "slices", list(slices))
 
     def build(self) -> nn.Module:
         """The FP32 model. It may be the caller's own instance, so copy it before running it."""

@@ -1,6 +1,7 @@
 """One label for each example."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,8 +9,12 @@ from torch import Tensor
 
 from halfproof.errors import UsageError
 from halfproof.stats.counts import ACCURACY, Labelling
-from halfproof.tasks.base import IGNORED, ids_as_floats, logits
+from halfproof.stats.metric import Metric
+from halfproof.tasks.accumulator import Accumulator
+from halfproof.tasks.base import IGNORED, UNLABELLED, ids_as_floats, logits, target_tensor
 from halfproof.tasks.batch import Batch
+from halfproof.tasks.matching.accumulator import LabelPair
+from halfproof.tasks.matching.few_labels import ClassificationAccumulator
 from halfproof.tasks.matching.task import IdMatching
 from halfproof.tasks.predictions import Predictions
 
@@ -17,10 +22,15 @@ from halfproof.tasks.predictions import Predictions
 class Classification(IdMatching):
     """Takes scores `[B, C]` or ids `[B]`. Gates on accuracy, and reports macro averages too.
 
-    With targets of None, it gates on agreement with FP32's answers.
+    A target of -1 is an example with no label, which needs one only if its two answers differ.
+    With no label at all, or targets of None, it gates on agreement with FP32's answers.
     """
 
-    metrics = (ACCURACY,)
+    metrics: Sequence[Metric] = (ACCURACY,)
+
+    @property
+    def mixes_unlabelled(self) -> bool:
+        return tuple(self.metrics) == (ACCURACY,)  # other scores need every label
 
     def __init__(
         self,
@@ -47,6 +57,20 @@ class Classification(IdMatching):
             )
         ignored = self._ignored(batch, scores, 1, scores.shape[1])
         return Predictions([scores.float().masked_fill(ignored[:, None], 0)])
+
+    def compare(self, fp32: Predictions, low: Predictions, batch: Batch) -> list[LabelPair | None]:
+        batch = self.labelled(batch, fp32)
+        ids = target_tensor(batch).flatten().tolist()
+        pairs = super().compare(fp32, low, batch)
+        for row, pair in enumerate(pairs):
+            if pair and ids[row] == UNLABELLED:
+                pairs[row] = replace(pair, gold=pair.fp32, is_labelled=False)
+        return pairs
+
+    def new_accumulator(self) -> Accumulator[LabelPair]:
+        if not self.mixes_unlabelled:
+            return super().new_accumulator()
+        return ClassificationAccumulator(self.show, self.max_class_drop)
 
     def gold(self, targets: Any) -> list[Labelling | None]:
         ids = torch.as_tensor(targets).flatten().long().tolist()

@@ -41,7 +41,8 @@ def judge_metric(
     if metric.relative or isinstance(limit, Relative):
         allowed *= abs(fp32)
     score = Score(fp32, low, fp32 - low, limit=allowed, higher_is_better=metric.sign > 0)
-    move = move_in_words(metric.name, fp32, low, ".6g" if metric.relative else ".4f")
+    score_form = ".6g" if metric.relative else ".4f"
+    move = move_in_words(metric.name, fp32, low, score_form)
     if not math.isfinite(fp32 - low):
         return score, Outcome(Cause.NONFINITE, move)
     if not allowed and not metric.higher_is_better:
@@ -54,13 +55,33 @@ def judge_metric(
 
     noun = "drop" if metric.higher_is_better else "rise"
     if metric.relative and fp32:
-        harm = harm_in_words(noun, interval.scaled(1 / abs(fp32)), ".2%")
-        evidence = f"{move}\n{harm}; the limit is {as_share(limit):.2%}."
+        shown, form, largest = interval.scaled(1 / abs(fp32)), ".2%", math.inf
+        limit_text = f"{as_share(limit):.2%}"
     else:
         is_fraction = metric.higher_is_better and 0 <= fp32 <= 1 and 0 <= low <= 1
-        harm = harm_in_words(noun, interval, largest=fp32 if is_fraction else math.inf)
-        evidence = f"{move}\n{harm}; the limit is {allowed:.3g}."
-    return with_bounds(score, interval), judge_interval(interval, allowed, evidence)
+        shown, form, largest = interval, ".4f", fp32 if is_fraction else math.inf
+        limit_text = f"{allowed:.3g}"
+    evidence = f"{move}\n{harm_in_words(noun, shown, form, largest)}; the limit is {limit_text}."
+    proven = proven_in_words(metric.name, shown, form, largest)
+    doubt = f"{proven}. {move_in_words('It', fp32, low, score_form)}"
+    outcome = judge_interval(interval, allowed, evidence, doubt, limit_text)
+    return with_bounds(score, interval), outcome
+
+
+def proven_in_words(name: str, interval: Interval, form: str, largest: float = math.inf) -> str:
+    """A clause that says how much worse the score can be, which an inconclusive verdict leads with.
+
+    An upper bound past the `largest` harm that the score can take says nothing.
+    """
+    if interval.upper > largest:
+        return f"there is too little data to say how much worse {name} is"
+    bounds = f"at most {_figure(interval.upper, form)}"
+    if interval.lower > 0:
+        bounds = f"at least {_figure(interval.lower, form)} and {bounds}"
+    if interval.spread == 0 and interval.examples > 1:
+        unchanged = f"none of {interval.examples:,} answers got better or worse"
+        return f"{unchanged}, so {name} is worse by {bounds}"
+    return f"{name} is worse by {bounds}"
 
 
 def move_in_words(name: str, fp32: float, low: float, form: str = ".4f") -> str:
@@ -135,13 +156,18 @@ def below_reference(
     return None
 
 
-def judge_interval(interval: Interval, limit: float, evidence: str) -> Outcome:
-    """Passes if the interval is within the limit, fails if it is past it, or is inconclusive."""
+def judge_interval(
+    interval: Interval, limit: float, evidence: str, doubt: str = "", limit_text: str = ""
+) -> Outcome:
+    """Passes if the interval is within the limit, fails if it is past it, or is inconclusive.
+
+    `doubt` takes the place of `evidence` in an inconclusive verdict, and says what is proven.
+    """
     if interval.upper <= limit:
         return Outcome(None, evidence)
     if interval.lower > limit or not math.isfinite(interval.upper):
         return Outcome(Cause.ACCURACY, evidence)
-    reason = f"{evidence} {_remedy(interval, limit)}"
+    reason = f"{doubt or evidence}\n{_remedy(interval, limit, limit_text or f'{limit:.3g}')}"
     if interval.in_runs:
         reason += (
             "\nNeighbouring examples change together, as overlapping windows or one speaker's "
@@ -151,23 +177,26 @@ def judge_interval(interval: Interval, limit: float, evidence: str) -> Outcome:
     return Outcome(Cause.TOO_FEW_EXAMPLES, reason)
 
 
-def _remedy(interval: Interval, limit: float) -> str:
+def _remedy(interval: Interval, limit: float, limit_text: str) -> str:
     """What would settle an interval that straddles the limit."""
     needed = interval.examples_needed(limit)
     once = interval.distinct
     if not needed:
-        return "That is the limit itself, which more examples may never settle."
+        return f"That is the limit of {limit_text} itself, which more examples may never settle."
+    goal = f"Proving the limit of {limit_text}"
+    if interval.drop > limit:
+        goal = f"That is over the limit of {limit_text}, and proving so"
     if once is None:
-        return f"About {needed:,} examples would settle it; there are {interval.examples:,}."
+        return f"{goal} takes about {needed:,} examples; there are {interval.examples:,}."
     among = f"{once.examples:,} among the {interval.examples:,} examples"
     distinct_needed = once.examples_needed(limit)
     if not distinct_needed or (once.drop > limit) != (interval.drop > limit):
         return (
-            "The answer turns on how often a few inputs are repeated. Remove the repeats, or add "
-            f"distinct inputs; there are {among}."
+            f"Whether it is within the limit of {limit_text} turns on how often a few inputs are "
+            f"repeated. Remove the repeats, or add distinct inputs; there are {among}."
         )
     distinct_needed = max(distinct_needed, needed * once.examples // interval.examples)
-    return f"About {distinct_needed:,} distinct inputs would settle it; there are {among}."
+    return f"{goal} takes about {distinct_needed:,} distinct inputs; there are {among}."
 
 
 def at_chance(evidence: str) -> Outcome:
@@ -203,7 +232,7 @@ def most_serious(outcomes: list[Outcome], examples: int) -> Outcome:
     inconclusive = [Cause.AT_CHANCE, Cause.TOO_FEW_EXAMPLES]
     if examples < _ENOUGH_TO_BEAT_CHANCE:
         inconclusive.reverse()
-    order = [Cause.NONFINITE, Cause.ACCURACY, *inconclusive, None]
+    order = [Cause.NONFINITE, Cause.ACCURACY, *inconclusive, Cause.TOO_FEW_LABELS, None]
     return min(outcomes, key=lambda outcome: order.index(outcome.cause))
 
 

@@ -13,6 +13,7 @@ from halfproof.record.rows import Score
 from halfproof.record.verdicts import Outcome
 from halfproof.stats.metric import Floats, Metric
 from halfproof.stats.related import Origin, Sample, metric_interval
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Accumulator, Judgement
 from halfproof.tasks.judging import judge_metric, most_serious, nothing_to_lose, one_answer
 
@@ -89,7 +90,8 @@ def judge_metrics(metrics: Sequence[Metric], samples: Samples, limit: Limit) -> 
             outcomes.append(at_chance)
         outcomes.append(outcome)
     examples = len(samples[metrics[0].name])
-    return Judgement(most_serious(outcomes, examples), scores)
+    by_slice = [SliceMetric.of(metric, samples[metric.name]) for metric in metrics]
+    return Judgement(most_serious(outcomes, examples), scores, slice_metrics=by_slice)
 
 
 def _at_chance(metric: Metric, score: Score, fp32: Floats) -> Outcome | None:

@@ -87,7 +87,7 @@ def test_inconclusive_fails_unless_allowed(gate):
     source = ACCURACY.format("specimen('plain_bf16', batches=1)")
     run = gate(source)
     run.assert_outcomes(failed=1, deselected=2)
-    assert "examples would settle it; there are 250." in unwrapped(run)
+    assert "examples; there are 250." in unwrapped(run)
     gate(source, "--halfproof-allow-inconclusive").assert_outcomes(xfailed=1, deselected=2)
 
 

@@ -217,9 +217,7 @@ def test_a_faster_configuration_that_is_unproven_is_shown_beside_the_answer(cloc
     advice = hp.recommend(case, candidates=[rough(clock, case, 8)], **SIXTEEN_BITS)
     assert (advice.verdict, advice.backend) == ("pass", "native")
     text = " ".join(str(advice).split())
-    assert re.search(
-        r"Faster: BF16 rough is 4.00x, but .* About [\d,]+ examples would settle", text
-    )
+    assert re.search(r"Faster: BF16 rough is 4.00x, but .* takes about [\d,]+ examples", text)
 
 
 def test_with_too_little_data_the_speed_on_offer_is_still_shown(clock):

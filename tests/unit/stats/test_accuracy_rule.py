@@ -53,7 +53,7 @@ def test_worked_values(examples, flips, lower, upper, verdict):
 
 def test_the_estimate_of_examples_needed_is_enough():
     reason = judge_accuracy(two_classes(100), 0.01).outcome.reason
-    assert "About 330 examples would settle it; there are 100." in reason
+    assert "takes about 330 examples; there are 100." in reason
     assert judge_accuracy(two_classes(330), 0.01).outcome.verdict == "pass"
 
 

@@ -66,17 +66,19 @@ def test_a_nan_is_not_hidden_by_the_argmax():
     assert classified(fp32, low).cause == "nonfinite"
 
 
-@pytest.mark.parametrize("none", [None, torch.full([2000], -1)], ids=["None", "-1"])
-def test_targets_for_only_some_batches_are_refused(none):
-    data = [(torch.zeros(2000), targets) for targets in (ANSWERS, ANSWERS * 0 - 100, none)]
-    case = hp.Case("mixed", Scripted(ANSWERS, ANSWERS), data, hp.Classification())
+@pytest.mark.parametrize("none", [None, torch.full([2000, 1], -1)], ids=["None", "-1"])
+def test_tags_for_only_some_batches_are_refused(none):
+    tags = ANSWERS[:, None]
+    data = [(torch.zeros(2000, 1), targets) for targets in (tags, tags * 0 - 100, none)]
+    case = hp.Case("mixed", Scripted(tags, tags), data, TAGS)
     with pytest.raises(hp.UsageError, match="Batch 0 has targets, and batch 2 has none"):
         hp.check_accuracy(case, "bf16")
 
 
-def test_minus_one_among_labels_is_refused():
-    with pytest.raises(hp.UsageError, match="-1 is not a label id"):
-        classified(ANSWERS, ANSWERS, ANSWERS - 1)
+def test_labels_that_count_from_minus_one_are_no_pass():
+    result = classified(ANSWERS, ANSWERS, ANSWERS - 1)
+    assert result.cause == "at-chance"
+    assert "-1 is read as no label" in result.reason
 
 
 ROWS, STEPS = torch.arange(1200)[:, None], torch.arange(40)

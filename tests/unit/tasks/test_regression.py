@@ -157,9 +157,13 @@ def test_ranks_merge_into_what_one_process_finds():
     assert deviation == pytest.approx(table[0].std(0, correction=0).numpy())
 
 
-def test_memory_does_not_grow_with_the_data():
-    few, many = (len(pickle.dumps(accumulated(sides(n, 3).split(100, 1)))) for n in (2000, 16000))
-    assert many < 1.5 * few
+@pytest.mark.parametrize("values", [3, 30])
+def test_an_example_keeps_six_numbers_however_many_values_it_has(values):
+    def kept(examples):
+        return len(pickle.dumps(accumulated(sides(examples, values).split(100, 1))))
+
+    # Both sizes fill the same number of stretches.
+    assert kept(16_000) - kept(2000) < 14_000 * 7 * 8
 
 
 def test_sequences_may_differ_in_length():

@@ -100,7 +100,7 @@ def test_repeats_prove_only_what_their_inputs_would(job):
 
 def test_the_message_asks_for_distinct_inputs():
     reason = judged("classification", ids=IDS[:100].repeat(30)).reason
-    assert "About 330 distinct inputs would settle it; there are 100 among the 3,000" in reason
+    assert "takes about 330 distinct inputs; there are 100 among the 3,000" in reason
 
 
 def test_generation_is_widened_too():

@@ -11,6 +11,7 @@ from halfproof.record.rows import Score
 from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.metric import Floats
 from halfproof.stats.paired import Interval, mean_interval
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.judging import (
     at_chance,
@@ -18,6 +19,7 @@ from halfproof.tasks.judging import (
     judge_interval,
     most_serious,
     move_in_words,
+    proven_in_words,
 )
 from halfproof.tasks.statistics import Samples, StatisticsPair
 
@@ -84,12 +86,19 @@ def judge_perplexity(samples: Samples, limit: Limit) -> Judgement:
     # As a share of FP32's perplexity.
     rise, lower, upper = (_exp(x) - 1 for x in (in_loss.drop, in_loss.lower, in_loss.upper))
     scores[_NAME] = replace(scores[_NAME], lower=-upper * fp32, upper=-lower * fp32)
-    harm = harm_in_words("rise", replace(in_loss, drop=rise, lower=lower, upper=upper), ".2%")
-    evidence += f"\n{harm}; the limit is {share:.2%}."
-    outcomes = [judge_interval(in_loss, math.log1p(share), evidence)]
+    shown = replace(in_loss, drop=rise, lower=lower, upper=upper)
+    evidence += f"\n{harm_in_words('rise', shown, '.2%')}; the limit is {share:.2%}."
+    doubt = f"{proven_in_words(_NAME, shown, '.2%')}. {move_in_words('It', fp32, low)}"
+    outcomes = [judge_interval(in_loss, math.log1p(share), evidence, doubt, f"{share:.2%}")]
     if total.fp32_loss >= 0.98 * total.uniform_loss:
         outcomes.append(at_chance(f"FP32's perplexity of {fp32:.4f} is no better than chance"))
-    return Judgement(most_serious(outcomes, len(sample)), scores)
+    by_slice = SliceMetric(_NAME, sample, _perplexities, higher_is_better=False, relative=True)
+    return Judgement(most_serious(outcomes, len(sample)), scores, slice_metrics=[by_slice])
+
+
+def _perplexities(sums: Floats) -> tuple[Floats, Floats]:
+    fp32_loss, low_loss, tokens, *_ = sums.T
+    return np.exp(fp32_loss / tokens), np.exp(low_loss / tokens)
 
 
 def _interval_if_independent(rows: Floats) -> Interval:

@@ -25,6 +25,7 @@ from halfproof.stats.counts import (
 from halfproof.stats.metric import Metric
 from halfproof.stats.paired import Interval
 from halfproof.stats.related import Origin, Sample, metric_interval
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Accumulator, Judgement
 from halfproof.tasks.judging import (
     at_chance,
@@ -98,7 +99,7 @@ class ConfusionAccumulator(Accumulator[LabelPair]):
         self.metrics = metrics
         self.shown = shown
         self.max_class_drop = max_class_drop
-        self._counts = Sample()  # the statistics of the metrics, or else of agreement
+        self.counts = Sample()  # the statistics of the metrics, or else of agreement
         self.class_counts: dict[str, Sample] = defaultdict(Sample)
         self._confusions: tuple[Confusion, Confusion] = Counter(), Counter()
         self._places = 0
@@ -121,7 +122,7 @@ class ConfusionAccumulator(Accumulator[LabelPair]):
             counts = [*count_matches(pair.fp32, gold), *count_matches(pair.low, gold)]
         else:
             counts = [*AGREEMENT.statistics(pair.fp32, gold), *AGREEMENT.statistics(pair.low, gold)]
-        self._counts.add(counts, origin)
+        self.counts.add(counts, origin)
         for label, total in Counter(gold.values()).items():
             self.class_counts[label].add((fp32.count(label), low.count(label), total), origin)
         self._places += pair.places or 0
@@ -133,7 +134,7 @@ class ConfusionAccumulator(Accumulator[LabelPair]):
                     self._places_seen[label].add(place)
 
     def _merge(self, other: Self) -> None:
-        self._counts.merge(other._counts)
+        self.counts.merge(other.counts)
         for label, counts in other.class_counts.items():
             self.class_counts[label].merge(counts)
         for ours, theirs in zip(self._confusions, other._confusions, strict=True):
@@ -165,17 +166,23 @@ class ConfusionAccumulator(Accumulator[LabelPair]):
     def class_scores(self) -> dict[str, tuple[int, Scores, Scores]]:
         return scores_by_class(*self._confusions)
 
+    def interval(self, metric: Metric) -> Interval | None:
+        """Bounds on the drop in one of its metrics, for examples that have gold labels."""
+        return metric_interval(metric, self.counts, is_bounded=True)
+
     def judge(self, limit: Limit) -> Judgement:
         if self._has_targets:
             scores, outcomes = self._judge_against_gold(limit)
         else:
             scores, outcomes = self._judge_agreement(limit)
-        classes, broken = self._judge_classes(max(self.max_class_drop, as_share(limit)))
-        return Judgement(most_serious(outcomes + broken, self.examples), scores, classes)
+        classes, broken = self.judge_classes(max(self.max_class_drop, as_share(limit)))
+        metrics = self.metrics if self._has_targets else [AGREEMENT]
+        by_slice = [SliceMetric.of(metric, self.counts) for metric in metrics]
+        return Judgement(most_serious(outcomes + broken, self.examples), scores, classes, by_slice)
 
     def _judge_agreement(self, limit: Limit) -> tuple[dict[str, Score], list[Outcome]]:
-        interval = metric_interval(AGREEMENT, self._counts)  # unbounded, as labels can be invented
-        _, low_sums = np.hsplit(self._counts.rows().sum(0), 2)
+        interval = metric_interval(AGREEMENT, self.counts)  # unbounded, as labels can be invented
+        _, low_sums = np.hsplit(self.counts.rows().sum(0), 2)
         agreement = float(AGREEMENT.of(low_sums))
         score, outcome = judge_metric(AGREEMENT, 1.0, agreement, interval, limit)
         answer = self._only_class()
@@ -190,27 +197,29 @@ class ConfusionAccumulator(Accumulator[LabelPair]):
         outcomes = []
         for metric in self.metrics:
             name = metric.name
-            interval = metric_interval(metric, self._counts, is_bounded=True)
+            interval = self.interval(metric)
             if interval and not math.isclose(interval.drop, fp32[name] - low[name], abs_tol=1e-9):
                 raise RuntimeError(f"The counts and scikit-learn disagree on {name}.")
             scores[name], outcome = judge_metric(metric, fp32[name], low[name], interval, limit)
             outcomes.append(outcome)
+        return scores, outcomes + self.at_chance()
 
+    def at_chance(self) -> list[Outcome]:
+        """An outcome if a model that ignores its input would score as well as FP32."""
         only = self._only_class()
         if only is not None:
             reason = (
                 f"every gold label is {only}, so a model that ignores its input would score as "
                 "well.\nAdd examples of the other classes."
             )
-            outcomes.append(Outcome(Cause.AT_CHANCE, reason))
-        elif self._no_better_than_chance():
-            name = self.metrics[0].name
-            outcomes.append(
-                at_chance(f"FP32's {name} of {fp32[name]:.4f} is no better than chance")
-            )
-        return scores, outcomes
+            return [Outcome(Cause.AT_CHANCE, reason)]
+        if self._no_better_than_chance():
+            metric = self.metrics[0]
+            score = float(metric.of(np.array(self.totals()[0], dtype=np.float64)))
+            return [at_chance(f"FP32's {metric.name} of {score:.4f} is no better than chance")]
+        return []
 
-    def _judge_classes(self, limit: float) -> tuple[dict[str, ClassScore], list[Outcome]]:
+    def judge_classes(self, limit: float) -> tuple[dict[str, ClassScore], list[Outcome]]:
         """Each class's scores, and an outcome for each class whose recall is over the limit."""
         recalls = ClassRecalls(self.class_counts)
         classes = {}

@@ -12,6 +12,7 @@ from halfproof.errors import UsageError
 from halfproof.record.limits import require_fraction
 from halfproof.stats.counts import COUNT_METRICS, Labelling
 from halfproof.stats.metric import Metric
+from halfproof.tasks.accumulator import Accumulator
 from halfproof.tasks.base import (
     IGNORED,
     UNLABELLED,
@@ -38,6 +39,7 @@ class Matching(Task, ABC):
     metrics: Sequence[Metric] = CHUNK_METRICS
     show: Collection[str] = ()
     max_class_drop = 0.05
+    failure_cost = 1.0
 
     def __init__(self, *, show: Collection[str] = (), max_class_drop: float = 0.05) -> None:
         require_fraction("max_class_drop", max_class_drop)
@@ -71,7 +73,7 @@ class Matching(Task, ABC):
                 pairs.append(LabelPair(gold, before, after, places, is_labelled))
         return pairs
 
-    def new_accumulator(self) -> ConfusionAccumulator:
+    def new_accumulator(self) -> Accumulator[LabelPair]:
         if not self.metrics or not set(self.metrics) <= set(COUNT_METRICS):
             raise UsageError("hp.Matching has its own metrics. For yours, subclass hp.Task.")
         return ConfusionAccumulator(self.metrics, self.show, self.max_class_drop)
@@ -109,7 +111,7 @@ class IdMatching(Matching, ABC):
     def _ignored(self, batch: Batch, scores: Tensor, dims: int, classes: int | None) -> Tensor:
         """The places that are left out, over the first `dims` dimensions of the scores."""
         batch = self.labelled(batch, Predictions([scores]))
-        if not self.has_targets(batch):
+        if self.mixes_unlabelled or not self.has_targets(batch):
             marks = target_tensor(batch)
             batch = replace(batch, targets=marks.masked_fill(marks == UNLABELLED, 0))
         return target_ids(batch, scores.shape[:dims], classes) == IGNORED

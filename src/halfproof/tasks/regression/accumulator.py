@@ -16,7 +16,8 @@ from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.metric import Floats, Metric
 from halfproof.stats.paired import Interval
 from halfproof.stats.regression import FAILURE, MAE, POWERS, RMSE, Residuals
-from halfproof.stats.related import Origin, widened_by_repeats
+from halfproof.stats.related import Origin, Sample, widened_by_repeats
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Accumulator, Judgement
 from halfproof.tasks.judging import judge_metric, most_serious, nothing_to_lose
 
@@ -114,7 +115,7 @@ class Columns:
 
 
 class RegressionAccumulator(Accumulator[RegressionPair]):
-    """Sums for each column and the worst few examples, so memory does not grow with the data."""
+    """Sums for each column, the worst few examples, and each example's MAE for its slices."""
 
     def __init__(self, by_column: bool = True) -> None:
         self._by_column = by_column
@@ -122,6 +123,7 @@ class RegressionAccumulator(Accumulator[RegressionPair]):
         self._distinct: Columns | None = None  # the same sums, without repeated inputs
         self._ranked_at = 0  # how many examples there were when the worst were last ranked
         self._changed = 0
+        self._errors = Sample()
         self._waiting: list[tuple[Origin, RegressionPair]] = []  # to be summed as one block
         self._worst: list[tuple[int, RegressionPair]] = []
 
@@ -139,6 +141,7 @@ class RegressionAccumulator(Accumulator[RegressionPair]):
         self._columns = _joined(self.columns(), other.columns())
         self._distinct = _joined(self._distinct, other._distinct)
         self._worst += other._worst
+        self._errors.merge(other._errors)
 
     def columns(self) -> Columns | None:
         """The sums over every example so far."""
@@ -153,6 +156,8 @@ class RegressionAccumulator(Accumulator[RegressionPair]):
         values = np.stack([pair.values for pair in pairs], 1)
         self._waiting = []
         columns = self._add_to_sums(values, origins)
+        for statistics, origin in zip(_mae_statistics(values).tolist(), origins, strict=True):
+            self._errors.add(statistics, origin)
         positions = (origin.position for origin in origins)
         found = _worst_of(zip(positions, columns.pairs(values), strict=True))
         # A view would keep the whole block in memory.
@@ -211,7 +216,16 @@ class RegressionAccumulator(Accumulator[RegressionPair]):
         if outcome.cause == Cause.TOO_FEW_EXAMPLES and 2 * whole.values.min() < whole.values.max():
             sparse = f"Column {whole.values.argmin()} has only {whole.values.min():,.0f} targets."
             outcome = replace(outcome, reason=f"{outcome.reason}\n{sparse}")
-        return Judgement(outcome, scores)
+        return Judgement(outcome, scores, slice_metrics=[SliceMetric.of(MAE, self._errors)])
+
+
+@np.errstate(all="ignore")
+def _mae_statistics(values: Floats) -> Floats:
+    """From `[3, examples, ...]`, each example's summed error and count on each side."""
+    gold, fp32, low = values.reshape(*values.shape[:2], -1)
+    known = ~np.isnan(gold)
+    before, after = (np.where(known, abs(side - gold), 0).sum(1) for side in (fp32, low))
+    return np.stack([before, known.sum(1), after, known.sum(1)], 1)
 
 
 @dataclass(frozen=True)

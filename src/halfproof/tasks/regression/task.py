@@ -9,12 +9,16 @@ from torch import Tensor
 
 from halfproof.arrays import from_numpy
 from halfproof.errors import UsageError
+from halfproof.stats.regression import FAILURE
 from halfproof.tasks.accumulator import Accumulator
 from halfproof.tasks.base import Task, logits, refuse_metrics
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.predictions import Predictions
 from halfproof.tasks.regression.accumulator import Columns, RegressionAccumulator, RegressionPair
-from halfproof.tensors import map_tensors
+from halfproof.tasks.slices import SliceNames, magnitude_slices
+from halfproof.tensors import is_dense, map_tensors, tensors_in
+
+_ROUNDING = 1e-12  # of a mean in float64, as a share of it
 
 
 class Regression(Task):
@@ -25,6 +29,7 @@ class Regression(Task):
     """
 
     quotes_text = False
+    failure_cost = FAILURE**2 / 2  # to RMSE, as a share of FP32's
     _fitted: Columns | None = None
 
     def __init__(self, *, by_column: bool = True) -> None:
@@ -55,6 +60,28 @@ class Regression(Task):
             None if is_missing else pair for pair, is_missing in zip(pairs, missing, strict=True)
         ]
 
+    def slices(self, batch: Batch) -> list[SliceNames]:
+        """Also by how widely each example's values vary, since large series make up most of MAE.
+
+        The predictions play no part, or a slice would collect the examples that FP32 was lucky on.
+        """
+        slices = super().slices(batch)
+        targets = _targets(batch).reshape(batch.size, -1)
+        if targets.shape[1] == 1:
+            slices.append(magnitude_slices("target size", targets[:, 0].abs()))
+        else:
+            slices.append(magnitude_slices("target spread", _spreads(targets)))
+        for inputs in tensors_in(batch.inputs):
+            if (
+                inputs.is_floating_point()
+                and is_dense(inputs)
+                and inputs.shape[:1] == (batch.size,)
+            ):
+                history = inputs.detach().cpu().reshape(batch.size, -1)
+                slices.append(magnitude_slices("input spread", _spreads(history)))
+                break
+        return slices
+
     def new_accumulator(self) -> RegressionAccumulator:
         refuse_metrics(self)
         return RegressionAccumulator(self.by_column)
@@ -64,6 +91,13 @@ class Regression(Task):
         task = copy(self)
         task._fitted = accumulator.columns()
         return task
+
+
+def _spreads(rows: Tensor) -> Tensor:
+    """Each row's standard deviation, leaving out NaN. It is exactly 0 for a constant row."""
+    rows = rows.double()
+    spreads = (rows - rows.nanmean(1, keepdim=True)).square().nanmean(1).sqrt()
+    return spreads.masked_fill(spreads <= _ROUNDING * rows.abs().nanmean(1), 0)
 
 
 def _targets(batch: Batch) -> Tensor:
