@@ -1,5 +1,6 @@
 """Text for a terminal: wrapped to its width, and with control characters made harmless."""
 
+import re
 import shutil
 import unicodedata
 from textwrap import fill, indent
@@ -61,6 +62,12 @@ def literal(text: str) -> str:
     """The text as a Python string literal, in double quotes where that needs no escape."""
     quoted = repr(str.__str__(text))
     return quoted if '"' in text or "'" in text else f'"{quoted[1:-1]}"'
+
+
+def spreadsheet_cell(text: str) -> str:
+    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
+    printed = printable_lines(text)
+    return f"'{printed}" if re.match(r"\s*[-=+@]", text) else printed
 
 
 def _is_inert(char: str) -> bool:

@@ -21,6 +21,7 @@ from halfproof.cli.hub_options import (
     default_mode,
     jobs_of,
 )
+from halfproof.cli.to_label import require_writable, save_to_label
 from halfproof.errors import INTERRUPTED, NOTHING_JUDGED, UsageError
 from halfproof.hardware.precision import PRECISIONS
 from halfproof.record.arguments import limit, memory, positive
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from halfproof.tasks.case import Case
     from halfproof.training.loop import Training
 
-_FOR_ACCURACY = ("max_drop", "diagnose")
+_FOR_ACCURACY = ("max_drop", "diagnose", "to_label")
 _FOR_SPEED = ("min_speedup", "max_memory")
 # The other options are about inference, or are choices that a training loop makes itself.
 _FOR_TRAINING = ("precision", "json", "verbose", *TRAINING_LIMITS.values())
@@ -58,6 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-memory", type=memory, help="a pass's peak, such as 500MB, or 60%% of FP32")
     add("--threads", type=int, help="for the speed check; default: PyTorch's")
     add("--budget", type=positive, default=60.0, help="seconds for timing; default: 60")
+    add(
+        "--to-label", metavar="FILE", type=Path, help="write a CSV of the examples that need labels"
+    )
     add("--json", action="store_true", help="print the results as JSON, and nothing else")
     add("-v", "--verbose", action="store_true", help="print every table in full")
 
@@ -110,6 +114,8 @@ def run(args: argparse.Namespace) -> int:
         is_file = isinstance(configuration.candidate, Exported | ExportingBackend)
         cases = jobs_of(args, load_subject, can_generate=not is_file)
         _refuse_options_of_other_subjects(args, [case for case, _ in cases], configuration)
+        if args.to_label:
+            require_writable(args.to_label, cases[0][0])
         policy = _policy(args, settings, shard)
         jobs = {
             case: replace(policy, model_arguments=[args.model, *arguments])
@@ -133,6 +139,8 @@ def run(args: argparse.Namespace) -> int:
     _print_results(args, finished, document)
     if args.save_plan:
         _save_plan(args.save_plan, finished, len(jobs))
+    if args.to_label and finished:
+        save_to_label(args.to_label, cases[0][0], finished[0].result, args.encoding)
 
     if not complete:
         return INTERRUPTED

@@ -21,6 +21,10 @@ READ_OPTIONS: dict[str, dict[str, Any]] = {
     "query_column": {"metavar": "COLUMN", "help": "the column or key of a pair's first text"},
     "document_column": {"metavar": "COLUMN", "help": "the column or key of a pair's second text"},
     "label_column": {"metavar": "COLUMN", "help": "the gold labels' or numbers' column or key"},
+    "slice_column": {
+        "metavar": "COLUMN",
+        "help": "the column or key of groups that must each be unharmed, such as the language",
+    },
     "delimiter": {"metavar": "CHAR", "help": "what separates columns: a character, tab or space"},
     "encoding": {"help": "default: UTF-8, with or without a BOM"},
 }

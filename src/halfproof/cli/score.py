@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--predicted-column", metavar="COLUMN", help="the predictions' column or key"
     )
     parser.add_argument("--json", action="store_true", help="print JSON and nothing else")
-    add_read_arguments(parser, omit=("text_column", "query_column", "document_column"))
+    of_inputs = ("text_column", "query_column", "document_column", "slice_column")
+    add_read_arguments(parser, omit=of_inputs)
 
 
 def run(args: argparse.Namespace) -> int:

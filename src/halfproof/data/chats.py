@@ -44,11 +44,12 @@ def read_chats(source: Source) -> list[Chat]:
     columns = {normalize_name(name): column for column, name in enumerate(table.header)}
     if source.options.text_column is None:
         _refuse_other_texts(table, index, besides=[columns.get("system"), columns.get("tools")])
+    slices = table.slices()
     if holds_turns(table, index):
         # The file has no answers to put between the turns, so each is asked by itself.
         return [
-            Chat([{"role": "user", "content": turn}], None, source.path, line)
-            for line, turns in turns_in(table, index)
+            Chat([{"role": "user", "content": turn}], None, source.path, line, slice=name)
+            for (line, turns), name in zip(turns_in(table, index), slices, strict=True)
             for turn in turns
         ]
     chats = []
@@ -61,7 +62,7 @@ def read_chats(source: Source) -> list[Chat]:
             tools = _parsed(fields.get("tools") or None, "the tools")
         except (ValueError, RecursionError) as error:
             raise source.error(line, str(error)) from None
-        chats.append(Chat(messages, tools or None, source.path, line))
+        chats.append(Chat(messages, tools or None, source.path, line, slice=slices[row]))
     return chats
 
 

@@ -82,6 +82,7 @@ TEXT = ColumnRole(
 LABEL = ColumnRole(
     "label", "--label-column", ("label", "labels", "class", "sentiment", "target", "category")
 )
+SLICE = ColumnRole("slice", "--slice-column", ())
 _TRUTH = ("gold", "truth", "ground_truth", "actual", "y_true", "true_label", "gold_label")
 GOLD = ColumnRole("gold value", LABEL.option, (*LABEL.names, "value"), _TRUTH)
 

@@ -36,7 +36,7 @@ class Layout:
     def __init__(self, source: Source, names: Iterable[Column] = ()) -> None:
         options = source.options
         chosen = (options.text_column, options.query_column, options.document_column)
-        given = (*chosen, options.label_column, *names)
+        given = (*chosen, options.label_column, options.slice_column, *names)
         self._chosen = {
             normalize_name(str(name)) for name in given if name and column_number(name) is None
         }

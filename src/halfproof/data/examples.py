@@ -1,13 +1,18 @@
 """The examples that the readers return. Each knows its line, so that messages can point to it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
-class Sentence:
+class _InSlice:
+    slice: str = field(default="", kw_only=True)  # its cell in the --slice-column
+
+
+@dataclass(frozen=True, slots=True)
+class Sentence(_InSlice):
     """One example for a tagger: its tokens, and a tag for each."""
 
     tokens: list[str]
@@ -26,15 +31,15 @@ class Sentence:
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class Text(_InSlice):
     text: str
-    label: str  # "" where none was asked for
+    label: str  # "" where there is none
     path: Path
     line: int
 
 
 @dataclass(frozen=True, slots=True)
-class TextPair:
+class TextPair(_InSlice):
     query: str
     document: str
     label: str  # "" where there is none
@@ -47,7 +52,7 @@ class TextPair:
 
 
 @dataclass(frozen=True, slots=True)
-class Chat:
+class Chat(_InSlice):
     messages: list[dict[str, Any]]  # at least one is the user's
     tools: list[Any] | None
     path: Path

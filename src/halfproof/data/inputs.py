@@ -95,17 +95,18 @@ def read_words(source: Source) -> list[Sentence]:
     """
     chosen = source.options.token_column
     if holds_tags(source):
-        found = [(each.tokens, each.line) for each in read_sentences(source)]
+        found = read_sentences(source)
     elif holds_json(source) and TOKEN.matches(read_table(source).header, chosen):
         found = read_json_tokens(source)
     else:
-        found = [(words_in(each.text), each.line) for each in read_inputs(source)]
-    if not found:
-        raise UsageError(f"{source.path} holds no examples.")
-    return [
-        Sentence(words, [""] * len(words), source.path, [line] * len(words))
-        for words, line in found
-    ]
+        found = [_as_words(text) for text in read_inputs(source)]
+    require_examples(source, found)
+    return [replace(each, tags=[""] * len(each.tokens)) for each in found]
+
+
+def _as_words(text: Text) -> Sentence:
+    words = words_in(text.text)
+    return Sentence(words, [], text.path, [text.line] * len(words), slice=text.slice)
 
 
 def holds_labels(source: Source) -> bool:
@@ -122,7 +123,8 @@ def holds_labels(source: Source) -> bool:
     table = read_table(source)
     if LABEL.matches(table.header, None):
         return True
-    if table.width == 1 or len(text_columns(table)) == table.width:
+    has_slices = source.options.slice_column is not None
+    if table.width == 1 or len(text_columns(table)) + has_slices >= table.width:
         return False
     if not table.header:
         return True

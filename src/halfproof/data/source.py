@@ -44,6 +44,7 @@ class ReadOptions:
     query_column: Column = None
     document_column: Column = None
     label_column: Column = None
+    slice_column: Column = None
     delimiter: str | None = None
     encoding: str | None = None
 

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from halfproof.data.columns import HEADER_NAMES, ColumnRole, normalize_name
+from halfproof.data.columns import HEADER_NAMES, SLICE, ColumnRole, normalize_name
 from halfproof.data.csv_layout import Layout
 from halfproof.data.json_records import has_surrogate, holds_json, json_values
 from halfproof.data.non_text_formats import refuse_xml
@@ -66,6 +66,13 @@ class Table:
             advice = f"Fix the row, or check {role.option}." if has_option else "Fix the row."
             raise self.source.error(line, f"the {role.noun} {problem}. {advice}")
         return cells
+
+    def slices(self) -> list[str]:
+        """Each row's cell in the --slice-column. All are "" if there is no such option."""
+        chosen = self.source.options.slice_column
+        if chosen is None:
+            return [""] * len(self.lines)
+        return self.read(self.require(SLICE, chosen), SLICE, may_be_empty=True)
 
     def refuse_unknown_header(self, index: int, role: ColumnRole) -> None:
         """Raises if the first row may be a header: its label is unique, and every other repeats."""

@@ -36,20 +36,21 @@ def texts_in(table: Table, role: ColumnRole, chosen: Column) -> list[Text]:
     source = table.source
     index = text_column(table, role, chosen)
     if holds_turns(table, index):
-        found = [(line, turn) for line, turns in turns_in(table, index) for turn in turns]
+        cells = [turns for _, turns in turns_in(table, index)]
     else:
-        found = list(
-            zip(table.lines, _read_texts(table, index, role, may_be_empty=True), strict=True)
-        )
+        cells = [[text] for text in _read_texts(table, index, role, may_be_empty=True)]
     if chosen is None and not table.header and not holds_json(source):
         _refuse_unknown_header(table, index, role)
-    if not any(text for _, text in found):
+    texts = []
+    for cell, line, name in zip(cells, table.lines, table.slices(), strict=True):
+        texts += [Text(text, "", source.path, line, slice=name) for text in cell if text]
+    if not texts:
         raise UsageError(f"{source.path} holds no examples.")
-    return [Text(text, "", source.path, line) for line, text in found if text]
+    return texts
 
 
 def labelled_texts_in(table: Table) -> list[Text]:
-    """Reads texts and labels. A row that lacks either is an error."""
+    """Reads texts and labels. A row may lack its label, but not its text."""
     options = table.source.options
     table.refuse_lone_object()
     if table.width == 1:
@@ -65,8 +66,11 @@ def labelled_texts_in(table: Table) -> list[Text]:
         raise table.error("--text-column and --label-column are the same column.")
     if options.label_column is None:
         table.refuse_unknown_header(label, LABEL)
-    rows = zip(_read_texts(table, text, TEXT), table.read(label, LABEL), table.lines, strict=True)
-    return [Text(text, whole_label(label), table.source.path, line) for text, label, line in rows]
+    texts = _read_texts(table, text, TEXT)
+    labels = map(whole_label, table.read(label, LABEL, may_be_empty=True))
+    rows = zip(texts, labels, table.lines, table.slices(), strict=True)
+    path = table.source.path
+    return [Text(text, label, path, line, slice=name) for text, label, line, name in rows]
 
 
 def starts_with_a_name(texts: list[str]) -> bool:

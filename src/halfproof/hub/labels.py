@@ -86,8 +86,9 @@ def match_classes(
     if len(set(outputs)) < 2:
         raise UsageError("--label-map leaves the model one class, so it could never be wrong.")
     known = {name.casefold(): name for name in outputs}
-    if _are_ids(gold.values(), outputs) and not any(name.isdecimal() for name in outputs):
-        known = {str(index): name for index, name in enumerate(outputs)}
+    unnamed = [name for name in gold.values() if name.casefold() not in known]
+    if _are_ids(unnamed, outputs) and not any(name.isdecimal() for name in outputs):
+        known |= {str(index): name for index, name in enumerate(outputs)}
     gold = {
         label: name if name in outputs else known.get(name.casefold(), name)
         for label, name in gold.items()

@@ -63,6 +63,12 @@ def note_cut(cut: Sequence[Example], total: int, noun: str, limit: int, notes: l
         )
 
 
+def slices_of(examples: Iterable[Example]) -> list[str] | None:
+    """`Case.slices`, from the --slice-column."""
+    names = [example.slice for example in examples]
+    return names if any(names) else None
+
+
 def describe_example(examples: Sequence[Example], position: int) -> str:
     """An example's text after its file and line, since batching by length loses their order."""
     example = examples[position]

@@ -18,7 +18,7 @@ from halfproof.hub.batches import (
 )
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest
-from halfproof.hub.notes import describe_example, distinct
+from halfproof.hub.notes import describe_example, distinct, slices_of
 from halfproof.hub.tokenizing import pad_id_of
 from halfproof.tasks.case import Case
 from halfproof.tasks.generation.task import GREEDY, SampledGeneration
@@ -98,6 +98,7 @@ def generation_case(
         task=task,
         call=call,
         order=order_of(groups),
+        slices=slices_of(prompt.source for prompt in prompts),
         example_text=partial(_describe_prompt, prompts, tokenizer),
         notes=notes,
     )

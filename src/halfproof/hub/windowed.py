@@ -11,7 +11,7 @@ from torch import Tensor
 from halfproof.hub.batches import group_by_length, order_of, padded, timed_first
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest
-from halfproof.hub.notes import describe_example
+from halfproof.hub.notes import describe_example, slices_of
 from halfproof.hub.tokenizing import Encoded, WindowEncoder
 from halfproof.tasks.base import IGNORED, Task, logits
 from halfproof.tasks.batch import Batch
@@ -35,6 +35,7 @@ def windowed_case(
     examples: Iterable[Encoded],
     task: Task,
     notes: Sequence[str],
+    **options: Any,
 ) -> Case:
     examples = list(examples)
     lengths = [example.tokens for example in examples]
@@ -61,8 +62,10 @@ def windowed_case(
         task=task,
         timed_batches=timed_batches,
         order=order_of(order),
+        slices=slices_of(example.source for example in examples),
         example_text=example_text,
         notes=notes,
+        **options,
     )
 
 

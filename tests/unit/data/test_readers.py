@@ -228,13 +228,10 @@ def test_an_ambiguity_names_the_option_that_settles_it(
         (tagged, "f.jsonl", '{"tokens": "a", "tags": ["O"]}', "the tokens must be a list"),
         (labelled, "f.jsonl", '{"text": "a", "label": 1}\n{"text"', "line 2: this is not valid"),
         (labelled, "f.jsonl", '{"text": "a", "label": 1, "label": 0}', "key 'label' twice"),
-        (labelled, "f.jsonl", '{"text": "a", "label": null}', "the label is missing"),
         (labelled, "f.jsonl", '{"text": "\\ud83d", "label": 1}', "surrogate"),
         pytest.param(labelled, "f.jsonl", '{"a":' + "[" * 10**5, "not valid JSON", id="deep"),
         (labelled, "f.csv", "text,label\na,1\nb, c,0\n", "line 3: there are 3 cells"),
         (labelled, "f.csv", 'text,label\na,1\n"b,0\nc,1\n', "line 3: cannot split"),
-        (labelled, "f.tsv", "lost it\t\nkept it\t1\nkept it too\t1\n", "line 1: "),
-        (labelled, "f.csv", "text,label\na,1\nb,\n", "line 3: the label is missing"),
     ],
 )
 def test_damage_is_refused(opened, read, name, content, message):

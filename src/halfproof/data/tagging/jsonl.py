@@ -1,11 +1,12 @@
 """Tokens and their tags in JSON, which has an object for each sentence."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
-from halfproof.data.columns import TAG, TOKEN, ColumnRole
+from halfproof.data.columns import SLICE, TAG, TOKEN, ColumnRole
 from halfproof.data.examples import Sentence
-from halfproof.data.json_records import Record, has_surrogate, records_in
+from halfproof.data.json_records import Record, Records, has_surrogate, records_in
 from halfproof.data.source import Column, Source
 from halfproof.data.tagging.spans import read_spans, span_key
 
@@ -14,10 +15,7 @@ def read_json_sentences(source: Source, role: ColumnRole = TAG) -> list[Sentence
     records = records_in(source)
     key = span_key(source, records, role)
     if key is not None:
-        sentences = read_spans(source, records, key, role)
-        for sentence in sentences:  # raises if the text cannot be encoded
-            _string(source, sentence.line, "".join(sentence.tokens + sentence.tags), TOKEN)
-        return sentences
+        return _read_spans(source, records, key, role)
     options = source.options
     sentences = []
     for line, record in records:
@@ -28,17 +26,36 @@ def read_json_sentences(source: Source, role: ColumnRole = TAG) -> list[Sentence
         if len(tokens) != len(tags):
             raise source.error(line, f"there are {len(tokens)} tokens, but {len(tags)} tags.")
         if tags:
-            sentences.append(Sentence(tokens, tags, source.path, [line] * len(tags)))
+            name = _slice(source, line, record)
+            sentences.append(Sentence(tokens, tags, source.path, [line] * len(tags), slice=name))
     return sentences
 
 
-def read_json_tokens(source: Source) -> list[tuple[list[str], int]]:
-    """Each record's tokens and its line, where there are no tags."""
-    chosen = source.options.token_column
-    found = (
-        (_strings(source, index, each, TOKEN, chosen), index) for index, each in records_in(source)
-    )
-    return [(tokens, line) for tokens, line in found if tokens]
+def read_json_tokens(source: Source) -> list[Sentence]:
+    """Each record's tokens, where there are no tags."""
+    sentences = []
+    for line, record in records_in(source):
+        tokens = _strings(source, line, record, TOKEN, source.options.token_column)
+        if tokens:
+            name = _slice(source, line, record)
+            sentences.append(Sentence(tokens, [], source.path, [line] * len(tokens), slice=name))
+    return sentences
+
+
+def _read_spans(source: Source, records: Records, key: str, role: ColumnRole) -> list[Sentence]:
+    sentences = []
+    for line, record in records:
+        for sentence in read_spans(source, [(line, record)], key, role):
+            # This raises if the text cannot be encoded.
+            _string(source, line, "".join(sentence.tokens + sentence.tags), TOKEN)
+            sentences.append(replace(sentence, slice=_slice(source, line, record)))
+    return sentences
+
+
+def _slice(source: Source, line: int, record: Record) -> str:
+    chosen = source.options.slice_column
+    value = None if chosen is None else _value(source, line, record, SLICE, chosen)
+    return "" if value is None else _string(source, line, value, SLICE)
 
 
 def _value(source: Source, line: int, record: Record, role: ColumnRole, chosen: Column) -> Any:
