@@ -117,6 +117,28 @@ def test_a_lossy_cache_fails_and_shows_its_texts():
     assert any("' became '" in each.change for each in result.changed_examples)
 
 
+def test_harm_to_a_few_long_prompts_fails_their_slice():
+    def flatter_when_long(model):
+        stock = model.generate
+
+        def generate(**inputs):
+            scale = 0.6 if inputs["input_ids"].shape[1] > 16 else 1
+            with model.lm_head.register_forward_hook(lambda _, __, logits: scale * logits):
+                return stock(**inputs)
+
+        model.generate = generate
+        return model
+
+    draw = torch.Generator().manual_seed(0)
+    sizes = [(12, 20), (200, 8)]
+    data = [(torch.randint(3, VOCABULARY, size, generator=draw), None) for size in sizes]
+    case = hp.Case("long", model_of("llama"), data, hp.Generation(4, max_kl=0.012))
+    result = hp.check_accuracy(case, hp.Candidate("flatter", "fp32", flatter_when_long))
+    assert result.metrics["kl"].value < 0.012
+    assert result.verdict == "fail"
+    assert "length 17 to 32" in result.reason
+
+
 def test_a_cache_that_is_lossy_in_fp32_too_is_not_put_down_to_precision():
     case = case_of(call=lambda model, **inputs: model.generate(**inputs, cache=Fp8Cache()))
     result = hp.check_accuracy(case, "fp16")

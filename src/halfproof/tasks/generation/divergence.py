@@ -15,6 +15,7 @@ from halfproof.stats.divergence import kl_interval, ratio_bounds
 from halfproof.stats.metric import Floats
 from halfproof.stats.paired import Interval
 from halfproof.stats.related import Sample
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.judging import judge_interval, most_serious, with_bounds
 from halfproof.tasks.statistics import Samples, StatisticsPair
@@ -22,6 +23,7 @@ from halfproof.tasks.statistics import Samples, StatisticsPair
 # The upper bound allows for one more sequence whose KL is this many times the limit. No sample
 # bounds a KL: a break of k times the limit takes about 3.6 k prompts to hold false passes near 5%.
 _FAILURE = 4
+_SLICE_LIMIT = 5  # a slice's KL may be this many times the limit, as its score's drop may
 # MLPerf's range for the length of the output. Healthy texts part ways too, so it takes proof.
 _SHORTEST_RATIO = 0.9
 _LONGEST_RATIO = 1.1
@@ -110,7 +112,10 @@ def judge_generation(max_kl: float, samples: Samples, limit: Limit) -> Judgement
     if _lengths_differ(sample):
         reason = f"its texts are {length_ratio:.0%} as long as FP32's. Check what ends them."
         outcomes.append(Outcome(Cause.ACCURACY, reason))
-    return Judgement(most_serious(outcomes, len(sample)), scores)
+    by_slice = SliceMetric(
+        "kl", sample, _kl_of_each_side, higher_is_better=False, limit=_SLICE_LIMIT * max_kl
+    )
+    return Judgement(most_serious(outcomes, len(sample)), scores, slice_metrics=[by_slice])
 
 
 def _per_token(columns: Floats) -> TokenSums:
@@ -137,6 +142,11 @@ def _sides(rows: Floats) -> list[Floats]:
 def _mean_kl(sums: Floats) -> Floats:
     _, (tokens, kl, *_) = _sides(sums)
     return kl / tokens
+
+
+def _kl_of_each_side(sums: Floats) -> tuple[Floats, Floats]:
+    kl = _mean_kl(sums)
+    return np.zeros_like(kl), kl
 
 
 def _unlike_itself(kl: float, evidence: str) -> str:
