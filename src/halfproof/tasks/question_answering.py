@@ -79,6 +79,8 @@ class QuestionAnswering(Task):
     the right answer is "". With targets of None, FP32's answers are the targets.
     """
 
+    failure_cost = 1.0
+
     def __init__(self) -> None:
         refuse_metrics(self)
         self.metrics = (F1, EXACT_MATCH)

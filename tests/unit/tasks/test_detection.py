@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from scripted import judged
+from scripted import Scripted, judged
 
 import halfproof as hp
 from halfproof.stats.related import Origin
@@ -62,6 +62,7 @@ def test_a_detection_is_correct_once_with_its_label_and_overlap(low, expected):
     assert result.changed == (0 if expected == (1, 1) else 30)
 
 
+@pytest.mark.slow
 def test_one_object_of_one_class_in_each_image_can_pass():
     gold = scenes(box(0))
     assert detected(gold, gold, gold).verdict == "pass"
@@ -70,17 +71,17 @@ def test_one_object_of_one_class_in_each_image_can_pass():
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_boxes_invented_in_empty_images_fail(labelled):
-    fp32 = scenes(*CAT_AND_DOG) + [image()] * 50
-    low = scenes(*CAT_AND_DOG) + scenes(box(7), count=50)
+    fp32 = scenes(*CAT_AND_DOG, count=50) + [image()] * 50
+    low = scenes(*CAT_AND_DOG, count=50) + scenes(box(7), count=50)
     result = detected(fp32, low, fp32 if labelled else None)
-    assert (result.verdict, result.examples, result.changed) == ("fail", IMAGES + 50, 50)
+    assert (result.verdict, result.examples, result.changed) == ("fail", 100, 50)
     assert result.changed_examples[0].change.startswith("at [7, 0, 17, 10], nothing became cat")
 
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_a_model_that_finds_nothing_cannot_pass(labelled):
-    blind = scenes(box(0, score=0.1))
-    assert detected(blind, blind, scenes(box(0)) if labelled else None).cause == "at-chance"
+    blind, gold = (scenes(box(0, score=score), count=100) for score in (0.1, 1))
+    assert detected(blind, blind, gold if labelled else None).cause == "at-chance"
 
 
 def test_a_mistake_that_both_sides_make_is_no_change():
@@ -147,6 +148,18 @@ def test_a_class_that_slips_away_fails_though_another_makes_up_the_count():
     outcome, _ = agreement(fp32, low)
     assert outcome.verdict == "fail"
     assert outcome.reason.startswith("the detections of class cat fell from 400 to 0.")
+
+
+@pytest.mark.slow
+def test_a_slice_that_slips_away_fails_though_another_makes_up_the_count():
+    over, under = (scenes(box(0), box(50, score=score), count=200) for score in (0.51, 0.49))
+    fp32, low = (
+        [sides[at % 2][at] for at in range(200)] for sides in [(over, under), (under, over)]
+    )
+    data = [(torch.arange(200), None)]
+    case = hp.Case("a", Scripted(fp32, low), data, hp.Detection(), slices=["day", "night"] * 100)
+    result = hp.check_accuracy(case, "bf16")
+    assert (result.verdict, result.slices[0].metric) == ("fail", "count_agreement")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from halfproof.record.verdicts import Cause, Outcome
 from halfproof.stats.classes import ClassRecalls
 from halfproof.stats.metric import Metric
 from halfproof.stats.related import Origin, Sample, metric_interval
+from halfproof.stats.slices import SliceMetric
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.detection.boxes import Boxes
 from halfproof.tasks.detection.mean_ap import mean_average_precision
@@ -69,10 +70,12 @@ class DetectionAccumulator(ConfusionAccumulator):
             return replace(judgement, metrics=judgement.metrics | self._mean_ap())
         score, outcome = self._judge_count(limit)
         classes = self._thinned_classes(max(self.max_class_drop, as_share(limit)))
+        by_slice = SliceMetric.of(COUNT_AGREEMENT, self._detections)
         return replace(
             judgement,
             outcome=most_serious([judgement.outcome, outcome, *classes], self.examples),
             metrics=judgement.metrics | {COUNT_AGREEMENT.name: score},
+            slice_metrics=[*judgement.slice_metrics, by_slice],
         )
 
     def _mean_ap(self) -> dict[str, Score]:

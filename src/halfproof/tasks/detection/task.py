@@ -44,6 +44,7 @@ class Detection(Task):
     """
 
     quotes_text = False
+    failure_cost = 1.0
 
     def __init__(
         self,
