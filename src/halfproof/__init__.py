@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from halfproof.operators.capture import capture_ops as capture_ops
     from halfproof.operators.check import check_op as check_op
     from halfproof.operators.files.read import read_ops as read_ops
+    from halfproof.operators.kernel.kernel import Kernel as Kernel
     from halfproof.operators.stock_activations import ACTIVATIONS as ACTIVATIONS
     from halfproof.plugin.matrix import parametrize as parametrize
     from halfproof.plugin.trial import Trial as Trial
@@ -68,6 +69,7 @@ _HOMES = {
     "Diagnosis": "diagnosis.findings",
     "Finding": "operators.activation",
     "Generation": "tasks.generation.task",
+    "Kernel": "operators.kernel.kernel",
     "LanguageModel": "tasks.language_model.task",
     "Matching": "tasks.matching.task",
     "Metric": "stats.metric",

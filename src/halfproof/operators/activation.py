@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -49,6 +50,8 @@ class Activation:
         the device.
     rivals: baselines to time in turn with it, by name.
     """
+
+    op: ClassVar[Literal["activation"]] = "activation"
 
     name: str
     function: TensorFunction = field(repr=False)

@@ -18,6 +18,8 @@ from halfproof.operators.activation import Activation
 from halfproof.operators.budget import DEFAULT_GIGABYTES, DEFAULT_SECONDS, Budget
 from halfproof.operators.check_activation import check_activation
 from halfproof.operators.check_matmul import check_matmul, check_pinned
+from halfproof.operators.kernel.check import check_kernel
+from halfproof.operators.kernel.kernel import Kernel
 from halfproof.operators.pinned import is_pinned, warnings_for
 from halfproof.operators.shapes import Convolution, Gemm, Matmul
 from halfproof.operators.speed import OpOutcome
@@ -25,7 +27,7 @@ from halfproof.record.limits import require_positive
 from halfproof.record.rows import OpResult
 from halfproof.record.verdicts import Cause, Outcome
 
-Op = Activation | Gemm | Convolution
+Op = Activation | Kernel | Gemm | Convolution
 
 
 def check_op(
@@ -41,10 +43,13 @@ def check_op(
 ) -> OpResult:
     """Checks an operator against float64, in at most about `budget` seconds and `memory` GB.
 
-    With `timed`, one that is right is then timed beside FP32. `min_speedup` also judges that.
+    With `timed`, one that is right is then timed beside FP32, or a kernel beside its reference.
+    `min_speedup` also judges that.
     """
     if not isinstance(op, Op):
-        raise UsageError(f"Expected an hp.Activation or an entry of hp.read_ops, not {op!r}.")
+        raise UsageError(
+            f"Expected an hp.Activation, an hp.Kernel or an entry of hp.read_ops, not {op!r}."
+        )
     if min_speedup is not None:
         require_positive("min_speedup", min_speedup)
     require_one_of("precision for an operator", precision, DEFAULT_PRECISIONS)
@@ -60,11 +65,13 @@ def check_op(
                 outcome, evidence = _check(op, configuration, allowance, timed, min_speedup)
             except RuntimeError as error:
                 outcome = Outcome(Cause.ERROR, f"it raised {error}")
-    if not isinstance(op, Activation):
+    if isinstance(op, Kernel):
+        evidence["shape"] = dict(op.given.sizes)
+    elif isinstance(op, Matmul):
         warnings = tuple(warnings_for(op, precision, configuration.device_type))
         evidence |= {"shape": op.to_dict(), "warnings": warnings}
     return OpResult(
-        op="activation" if isinstance(op, Activation) else op.op,
+        op=op.op,
         case=op.name,
         precision=precision,
         mode="speed" if timed else "accuracy",
@@ -87,7 +94,9 @@ def named_apart(ops: Iterable[Op]) -> list[Op]:
     renamed: list[Op] = []
     for op in ops:
         seen[op.name] += 1
-        if seen[op.name] > 1 and not isinstance(op, Activation):
+        if seen[op.name] > 1 and isinstance(op, Kernel):
+            op = replace(op, name=f"{op.name} #{seen[op.name]}")
+        elif seen[op.name] > 1 and isinstance(op, Matmul):
             op = replace(op, label=f"{op.label} #{seen[op.name]}".strip())
         renamed.append(op)
     return renamed
@@ -113,9 +122,9 @@ def repeated_on(device_type: str, ops: Iterable[Op]) -> list[bool]:
 def reason_to_skip_op(op: Op, configuration: Configuration) -> Outcome | None:
     if skipped := reason_to_skip(configuration):
         return skipped
-    if not isinstance(op, Activation):
+    if isinstance(op, Matmul):
         return Outcome(Cause.UNAVAILABLE, f"{op.unsupported}.") if op.unsupported else None
-    if configuration.precision == "fp32":
+    if isinstance(op, Activation) and configuration.precision == "fp32":
         return Outcome(Cause.UNAVAILABLE, "only a 16-bit format has few enough values to try.")
     if op.needs_onednn and configuration.device_type != "cpu":
         return Outcome(Cause.UNAVAILABLE, "it runs only on the CPU.")
@@ -142,6 +151,8 @@ def _check(
 ) -> OpOutcome:
     if isinstance(op, Activation):
         return check_activation(op, configuration, budget, timed, min_speedup)
+    if isinstance(op, Kernel):
+        return check_kernel(op, configuration, budget, timed, min_speedup)
     if isinstance(op, Convolution) and is_pinned(op, configuration.device_type):
         return check_pinned(op, configuration, budget, timed, min_speedup)
     return check_matmul(op, configuration, budget, timed, min_speedup)

@@ -14,7 +14,7 @@ from halfproof.operators.activation import Activation, Finding, TensorFunction
 from halfproof.operators.activation_errors import DirectionErrors
 from halfproof.operators.budget import Budget
 from halfproof.operators.compiling import always_compiled
-from halfproof.operators.operands import repeated
+from halfproof.operators.operands import repeated, upstream_gradient
 from halfproof.operators.speed import OpOutcome, time_activation, with_speed
 from halfproof.record.verdicts import Cause, Outcome
 
@@ -58,7 +58,7 @@ def check_activation(
 
 def _sweep(op: Activation, precision: str, device: torch.device) -> OpOutcome:
     x = torch.arange(-(2**15), 2**15).to(torch.int16).view(DTYPES[precision])
-    dy = _upstream_gradient(len(x)).to(x.dtype)
+    dy = upstream_gradient(len(x)).to(x.dtype)
     exact = _exact_results(op, x, dy)
     try:
         found = _found_results(op, x, dy, device)
@@ -167,13 +167,6 @@ def _raised(error: Exception) -> Outcome:
     if isinstance(error, _WrongResultError):
         return Outcome(error.cause, str(error))
     return Outcome(Cause.ERROR, f"it raised {type(error).__name__}: {error}")
-
-
-def _upstream_gradient(count: int) -> Tensor:
-    """Values of either sign and from 0.5 to 2 in size, so that they hide no error of a gradient."""
-    generator = torch.Generator().manual_seed(0)
-    sizes = torch.empty(count, dtype=torch.float64).uniform_(0.5, 2, generator=generator)
-    return sizes * (2 * torch.randint(2, (count,), generator=generator) - 1)
 
 
 def _exact_results(op: Activation, x: Tensor, dy: Tensor) -> dict[str, Tensor]:

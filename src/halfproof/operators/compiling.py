@@ -28,3 +28,8 @@ def always_compiled() -> Iterator[None]:
             yield
         finally:
             torch.compiler.reset()  # or what is timed next would be the code for dynamic sizes
+
+
+def gave_up_compiling(error: Exception) -> bool:
+    """Whether the error is the one that `always_compiled` raises in place of running eagerly."""
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)

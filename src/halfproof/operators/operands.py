@@ -33,10 +33,20 @@ def repeated(period: Tensor, shape: Sequence[int]) -> Tensor:
     """A tensor of that shape, which holds the values of `period` over and over."""
     count = math.prod(shape)
     flat = period.new_empty(count)
+    if not count:
+        return flat.view(tuple(shape))
     whole = count - count % len(period)
     flat[:whole].view(-1, len(period)).copy_(period)
     flat[whole:] = period[: count - whole]
     return flat.view(tuple(shape))
+
+
+def upstream_gradient(count: int, seed: int = 0) -> Tensor:
+    """Values of either sign and from 0.5 to 2 in size, so that they hide no error of a gradient."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = min(count, _PERIOD)
+    sizes = torch.empty(drawn, dtype=torch.float64).uniform_(0.5, 2, generator=generator)
+    return repeated(sizes * (2 * torch.randint(2, (drawn,), generator=generator) - 1), [count])
 
 
 def sample_sizes(sizes: dict[str, int], cost: Callable[..., tuple[int, int]]) -> dict[str, int]:

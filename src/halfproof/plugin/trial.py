@@ -169,8 +169,7 @@ class OpTrial:
     ) -> OpResult:
         """Asserts that the operator's results are right. `memory` is a budget in gigabytes."""
         __tracebackhide__ = True
-        result = self._check(budget=budget, memory=memory)
-        return _conclude(_policy(self._item).apply_to(result), self._item)
+        return self._conclude(self._check(budget=budget, memory=memory))
 
     def assert_speedup(
         self,
@@ -203,7 +202,14 @@ class OpTrial:
                 )
         if result.samples or not benchmark.enabled:
             publish(benchmark, result)
-        return _conclude(_policy(self._item).apply_to(result), self._item)
+        return self._conclude(result)
+
+    def _conclude(self, result: OpResult) -> OpResult:
+        __tracebackhide__ = True
+        policy = _policy(self._item)
+        if result.reproduce:  # a kernel's own line goes straight to the trial that failed
+            policy = replace(policy, rerun=None)
+        return _conclude(policy.apply_to(result), self._item)
 
 
 def _require_own_name(config: pytest.Config, case: Case, candidate: Candidate) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from math import inf
 from statistics import median
 
 from halfproof.record.formatting import (
@@ -25,7 +26,12 @@ from halfproof.record.rows import (
 from halfproof.record.verdicts import RED, Verdict
 from halfproof.report.tables import Table, without_empty_columns
 
-KIND_NAMES = {"activation": "Activations", "convolution": "Convolutions", "gemm": "GEMMs"}
+KIND_NAMES = {
+    "activation": "Activations",
+    "convolution": "Convolutions",
+    "gemm": "GEMMs",
+    "kernel": "Kernels",
+}
 _LONGEST_NAME = 72
 
 
@@ -39,7 +45,7 @@ def overview(rows: Sequence[OpResult]) -> Table:
     for group in groups(rows):
         first = group[0]
         verdicts = Counter(map(verdict_of, red_first(group)))
-        speedups = [row.speedup.value for row in group if row.speedup]
+        speedups = [row.speedup.value for row in group if row.speedup and row.op != "kernel"]
         lines.append(
             [
                 KIND_NAMES[first.op],
@@ -71,15 +77,18 @@ def details(rows: Sequence[OpResult]) -> Iterator[Table]:
                 yield _activations(title, red_first(alone))
             if compared:
                 yield _rivals(f"{title}, beside their rivals (ms)", compared)
+        elif first.op == "kernel":
+            yield _kernels(title, red_first(group))
         else:
             yield _matmuls(title, red_first(group))
 
 
 def notes(rows: Sequence[OpResult]) -> list[str]:
-    """Why cases were skipped, the known faults, and the warnings."""
+    """Why cases were skipped, the known faults, what was declined, and the warnings."""
     lines = [explained(r) for r in rows if r.verdict == Verdict.SKIPPED and not r.errors]
     alone = [row for row in rows if not row.rivals]  # a sweep would repeat them for each size
     lines += [f"{name_of(row)}: known: {text}." for row in alone for text in row.findings]
+    lines += [f"{name_of(row)}: declined {text}" for row in alone for text in row.declined]
     for warning in dict.fromkeys(warning for row in rows for warning in row.warnings):
         first, *others = dict.fromkeys(row.case for row in rows if warning in row.warnings)
         cases = f"{first}, and {len(others)} more" if others else first
@@ -111,6 +120,34 @@ def _rivals(title: str, rows: Sequence[OpResult]) -> Table:
 
     lines = [[row.case, *times(row), verdict_of(row)] for row in rows]
     return Table(title, ["", *names, "Verdict"], lines)
+
+
+def _kernels(title: str, rows: Sequence[OpResult]) -> Table:
+    benchmarks = list(dict.fromkeys(name for row in rows for name in row.speedups))
+    lines = [
+        [
+            row.case,
+            row.mode,
+            *_largest_ratio(row),
+            formatted(median(row.samples) * 1e3 if row.samples else None, ",.3f"),
+            *(_ratio(row.speedups.get(name)) for name in benchmarks),
+            verdict_of(row),
+        ]
+        for row in rows
+    ]
+    headers = ["", "", "Error over the reference's", "In", "At", "ms"]
+    headers += [*map(str.capitalize, benchmarks), "Verdict"]
+    return without_empty_columns(Table(title, headers, lines))
+
+
+def _largest_ratio(row: OpResult) -> list[str]:
+    """A kernel's largest error, the output or gradient that has it, and the trial."""
+    # A result that is not finite has no ratio.
+    ratios = {name: inf if each.ratio is None else each.ratio for name, each in row.errors.items()}
+    if not ratios:
+        return ["", "", ""]
+    name = max(ratios, key=ratios.__getitem__)
+    return [f"{ratios[name]:,.2f}", name, row.errors[name].where]
 
 
 def _matmuls(title: str, rows: Sequence[OpResult]) -> Table:

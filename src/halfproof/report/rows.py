@@ -69,8 +69,17 @@ def _details(row: Result) -> list[str]:
     if isinstance(row, TrainingResult) and row.step_time:
         return [_step_time(row.step_time)]
     if isinstance(row, OpResult):
-        return [f"Known: {finding}" for finding in row.findings]
+        return _operator_details(row)
     return []
+
+
+def _operator_details(row: OpResult) -> list[str]:
+    lines = [f"Known: {finding}" for finding in row.findings]
+    lines += [f"Declined: {declined}" for declined in row.declined]
+    if row.speedups:
+        speedups = (f"{name} {speedup.value:.2f}x" for name, speedup in row.speedups.items())
+        lines.append(f"Speed-ups: {', '.join(speedups)}.")
+    return lines
 
 
 def _accuracy_details(row: AccuracyResult) -> list[str]:

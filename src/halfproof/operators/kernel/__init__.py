@@ -1,0 +1,1 @@
+"""Checks any function of tensors against float64, and times it against its reference."""

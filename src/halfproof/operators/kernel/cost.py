@@ -1,0 +1,90 @@
+"""Estimates what a kernel's check would take, from a run of its reference on the meta device.
+
+Meta tensors have sizes and no values, so nothing is allocated. No clock is read either, so a kernel
+that fits the budget on one night fits it on the next.
+"""
+
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from halfproof.audit.matmuls import FORMULAS
+from halfproof.operators.budget import Budget
+from halfproof.operators.kernel.calls import Inputs, NoReferenceError
+from halfproof.operators.kernel.kernel import Kernel
+from halfproof.operators.kernel.variations import Variation
+from halfproof.record.verdicts import Outcome
+from halfproof.tensors import is_dense, tensors_in
+
+# What a whole trial takes on one core of a CPU that emulates the precision, for each element that
+# the reference writes in float64 and for each of its multiply-adds.
+_SECONDS_AN_ELEMENT = 3e-8
+_SECONDS_A_MULTIPLY_ADD = 2e-9
+# A trial holds the reference's working memory, and beside it the results of every other call.
+_PEAKS_HELD = 2
+
+
+class Costs:
+    """The cost of each trial of one kernel."""
+
+    def __init__(self, kernel: Kernel, dtype: torch.dtype) -> None:
+        self._kernel = kernel
+        self._dtype = dtype
+        self._counted: dict[tuple[int, ...], _Counter] = {}
+
+    def refusal(
+        self, trials: Sequence[Variation], budget: Budget, device: torch.device
+    ) -> Outcome | None:
+        """Why these trials would not fit the budget, or None if they would."""
+        given = self._kernel.given
+        seconds = 0.0
+        for trial in trials:
+            is_smaller = all(size <= given.sizes[name] for name, size in trial.sizes.items())
+            counted = self._count(given if is_smaller else trial)
+            if refusal := budget.memory_refusal(_PEAKS_HELD * counted.peak_bytes / 1e9):
+                return refusal
+            share = trial.volume / max(given.volume, 1) if is_smaller else 1
+            seconds += share * counted.seconds
+        return budget.time_refusal(seconds) if device.type == "cpu" else None
+
+    def _count(self, variation: Variation) -> "_Counter":
+        sizes = tuple(variation.sizes.values())
+        if sizes not in self._counted:
+            meta = torch.device("meta")
+            # Code that reads a tensor's values stops here. What it had made by then still counts.
+            with meta, _Counter() as counter, suppress(NoReferenceError):
+                Inputs.make(self._kernel, variation, self._dtype, meta).call_in_float64()
+            self._counted[sizes] = counter
+        return self._counted[sizes]
+
+
+class _Counter(TorchDispatchMode):
+    """Counts the work of the operators that run, and the most memory that their results hold."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds = 0.0
+        self.peak_bytes = 0
+        self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, int]
+        self._held = weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if formula := FORMULAS.get(func._schema.name):
+            self.seconds += _SECONDS_A_MULTIPLY_ADD * formula(args, result).multiply_adds
+        if not func.is_view:
+            for tensor in filter(is_dense, tensors_in(result)):
+                self.seconds += _SECONDS_AN_ELEMENT * tensor.numel()
+                self._held[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+            self.peak_bytes = max(self.peak_bytes, sum(self._held.values()))
+        return result

@@ -1,0 +1,180 @@
+"""How far a kernel's results may be from float64: three times as far as its reference's are.
+
+The reference runs in float64 for the true results, and in the kernel's precision for its own error.
+The two errors are compared over the whole tensor, in the worst row and in the worst element.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from halfproof.operators.kernel.calls import Inputs, NoReferenceError, Results
+from halfproof.operators.tolerance import FP32_ERROR
+
+# flash-attention's tests allow twice the reference's error, and healthy kernels have reached 2.5.
+LIMIT = 3
+
+# On a few values the reference can be nearly exact by luck. So before a kernel fails, the reference
+# is run on inputs that are up to 8% smaller, which round differently, and its worst error counts.
+_RESCALINGS = [1 - step / 211 for step in range(1, 17)]
+# After this many, a kernel that is still this many times over the limit has no need of the rest.
+_FIRST_RESCALINGS = 3
+_FAR_OVER = 10
+
+# Terms can cancel, as in softmax's gradient at width 1, and leave nothing to measure an error by.
+# A result's size at the given sizes then stands for theirs, and FP32 leaves this share of it.
+_RESIDUE = 2.0**-19
+# A result that is smaller even than that has only to be negligible beside its usual size.
+_NEGLIGIBLE = 2.0**-8
+
+
+class Size(NamedTuple):
+    """The root mean square of a tensor, of its largest element, and of its largest row."""
+
+    whole: float
+    element: float
+    row: float
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Size":
+        if not tensor.numel():
+            return cls(0, 0, 0)
+        squares = as_rows(tensor).square()
+        rows = squares.mean(-1)
+        return cls(*(math.sqrt(each) for each in (rows.mean(), squares.max(), rows.max())))
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.whole)
+
+
+class Excess(NamedTuple):
+    """An error over the reference's own, and the field of `Size` in which that is greatest."""
+
+    ratio: float
+    part: str
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """Rows lie along the last dimension. In a vector, each element is a row."""
+    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() > 1 else 1)
+
+
+def difference(found: Tensor, expected: Tensor, exact: Tensor) -> Tensor:
+    """`found - expected` in float64, which is infinite where only one of them is finite.
+
+    It is 0 where the true result is NaN, as in a row that is all masked, since libraries differ
+    there.
+    """
+    found = found.to(exact.device, torch.float64)
+    expected = expected.to(exact.device, torch.float64)
+    errors = found - expected
+    if errors.sum().isfinite() and not exact.isnan().any():
+        return errors
+    agree = (found == expected) | (found.isnan() & expected.isnan()) | exact.isnan()
+    return errors.nan_to_num(math.inf, math.inf, -math.inf).masked_fill(agree, 0)
+
+
+def true_sizes(exact: Results) -> dict[str, Size]:
+    """The size of the finite values of each result."""
+    return {
+        name: Size.of(each.double().nan_to_num(0, 0, 0)) for name, each in exact.tensors.items()
+    }
+
+
+class Tolerance:
+    """The true results of one trial, and how far from them a kernel may be.
+
+    `usual` is the size of each result at the given sizes.
+    """
+
+    def __init__(self, inputs: Inputs, usual: Mapping[str, Size]) -> None:
+        self._inputs = inputs
+        self._usual = usual
+        self._rescalings = _rescaled_errors(inputs)
+        self._first_rescalings = islice(self._rescalings, _FIRST_RESCALINGS)
+        self.exact = inputs.call_in_float64()
+        self.sizes = true_sizes(self.exact)
+
+    @cached_property
+    def reference(self) -> Results:
+        """The reference's results in the precision.
+
+        Call the kernel first, or memory that it never writes could hold the reference's answer.
+        """
+        return self._inputs.call_reference(self._inputs.dtype)
+
+    @cached_property
+    def own_errors(self) -> dict[str, Size]:
+        """The reference's errors. Where it overflows, they are infinite."""
+        errors = _errors(self.reference, self.exact)
+        return {name: _largest(error, self._least_error(name)) for name, error in errors.items()}
+
+    def excess(self, name: str, errors: Tensor) -> Excess:
+        """How many times the reference's own error these errors of the named result are."""
+        size = Size.of(errors)
+        if size.is_finite and self._excess(name, size).ratio > LIMIT:
+            self._widen(self._first_rescalings)
+            if LIMIT < self._excess(name, size).ratio < LIMIT * _FAR_OVER:
+                self._widen(self._rescalings)
+        return self._excess(name, size)
+
+    def _excess(self, name: str, size: Size) -> Excess:
+        parts = zip(size, self.own_errors[name], Size._fields, strict=True)
+        ratios = [Excess(error / own, part) for error, own, part in parts]
+        return max(ratios, key=lambda each: each.ratio)
+
+    def _widen(self, more: Iterator[dict[str, Size]]) -> None:
+        for errors in more:
+            for name, own in self.own_errors.items():
+                if name in errors and errors[name].is_finite:
+                    self.own_errors[name] = _largest(own, errors[name])
+
+    def _least_error(self, name: str) -> Size:
+        """What a result may be off by even if the reference is exact: about one rounding."""
+        limits = torch.finfo(self._inputs.dtype)
+        # Half of FP16's smallest step. In the wider types a kernel may flush subnormals to zero.
+        underflow = max(limits.tiny * limits.eps / 2, torch.finfo(torch.float32).tiny)
+        if not self.exact.tensors[name].is_floating_point():
+            return Size(underflow, underflow, underflow)
+        # Larger inputs give exp larger arguments, and FP32 knows those less exactly.
+        scale = max(self._inputs.variation.scale, 1)
+        rounding = max(limits.eps / 2, min(FP32_ERROR * scale, _NEGLIGIBLE))
+        size = self.sizes[name]
+        usual = self._usual.get(name, size)
+        if size.whole < _RESIDUE * usual.whole:
+            share = _NEGLIGIBLE
+        else:  # a term is usually a product of two inputs, so it grows as the scale's square
+            share = min(_RESIDUE * scale**2, _NEGLIGIBLE)
+        parts = zip(size, usual, strict=True)
+        return Size(*(max(rounding * own, share * typical, underflow) for own, typical in parts))
+
+
+def _rescaled_errors(inputs: Inputs) -> Iterator[dict[str, Size]]:
+    for scale in _RESCALINGS:
+        rescaled = inputs.scaled(scale)
+        try:
+            errors = _errors(rescaled.call_reference(inputs.dtype), rescaled.call_in_float64())
+        except NoReferenceError:  # it may check its inputs, and refuse these
+            continue
+        yield errors
+
+
+def _errors(reference: Results, exact: Results) -> dict[str, Size]:
+    errors = {}
+    for name, truth in exact.tensors.items():
+        found = reference.tensors.get(name)
+        if found is None or found.shape != truth.shape:  # as when it filters by a rounded value
+            errors[name] = Size(math.inf, math.inf, math.inf)
+        else:
+            errors[name] = Size.of(difference(found, truth, truth))
+    return errors
+
+
+def _largest(first: Size, second: Size) -> Size:
+    return Size(*map(max, first, second))
