@@ -1,9 +1,9 @@
 """Reads pairs of texts: a query, a document and perhaps a label in each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from halfproof.data.columns import DOCUMENT, PAIR_LABEL, QUERY, TEXT, normalize_name
-from halfproof.data.examples import TextPair, Value, whole_label
+from halfproof.data.columns import DOCUMENT, PAIR_LABEL, QUERY, SLICE, TEXT, normalize_name
+from halfproof.data.examples import Text, TextPair, Value, place, whole_label
 from halfproof.data.non_text_formats import refuse_trec
 from halfproof.data.numbers import as_numbers, is_number
 from halfproof.data.source import Source
@@ -39,8 +39,13 @@ def holds_pairs(source: Source) -> bool:
     return True
 
 
-def read_pairs(source: Source, labels: bool = True) -> list[TextPair]:
-    """Reads the pairs. Each label is "" if the file has none, or if `labels` is false."""
+def read_pairs(
+    source: Source, labels: bool = True, *, may_lack_labels: bool = False
+) -> list[TextPair]:
+    """Reads the pairs. Each label is "" if the file has none, or if `labels` is false.
+
+    may_lack_labels: whether some rows may leave their label empty.
+    """
     options = source.options
     table = read_table(source)
     refuse_trec(source)
@@ -55,7 +60,8 @@ def read_pairs(source: Source, labels: bool = True) -> list[TextPair]:
     label = table.find(PAIR_LABEL, options.label_column) if labels else None
     if label in (query, document):
         raise table.error("--label-column is the column of a text.")
-    unread = text_columns(table, besides=[query, document, label])
+    slice_column = table.find(SLICE, options.slice_column)
+    unread = text_columns(table, besides=[query, document, label, slice_column])
     if unread and options.document_column is None:
         raise table.error(
             f"{table.name(unread[0])} holds texts too, but a pair has only two. To leave it out, "
@@ -64,11 +70,29 @@ def read_pairs(source: Source, labels: bool = True) -> list[TextPair]:
         )
     queries = table.read(query, QUERY)
     documents = table.read(document, DOCUMENT)
-    found = [""] * len(queries) if label is None else table.read(label, PAIR_LABEL)
+    found = [""] * len(queries)
+    if label is not None:
+        found = table.read(label, PAIR_LABEL, may_be_empty=may_lack_labels)
+    rows = zip(queries, documents, found, table.lines, table.slices(), strict=True)
     return [
-        TextPair(query, document, whole_label(label), source.path, line)
-        for query, document, label, line in zip(queries, documents, found, table.lines, strict=True)
+        TextPair(query, document, whole_label(label), source.path, line, slice=name)
+        for query, document, label, line, name in rows
     ]
+
+
+def queries_of(pairs: Iterable[TextPair]) -> list[Text]:
+    """Each distinct query, where it first appears."""
+    queries: dict[str, Text] = {}
+    for pair in pairs:
+        query = Text(pair.query, "", pair.path, pair.line, slice=pair.slice)
+        first = queries.setdefault(pair.query, query)
+        if first.slice != pair.slice:
+            raise UsageError(
+                f"{place(pair)}: this query is in the slice {pair.slice!r:.60}, but in "
+                f"{first.slice!r:.60} at {place(first)}. A query is scored as a whole, so "
+                "--slice-column must be the same in all its rows."
+            )
+    return list(queries.values())
 
 
 def relevances(source: Source, pairs: Sequence[TextPair]) -> list[float]:

@@ -41,7 +41,7 @@ def hub_case(
     max_length: the tokens that the model sees at once.
     options: documents, qrels, fp32_index, no_labels, max_new_tokens, max_kl and max_prompts; and
         for reading files, format, token_column, tag_column, tag_names, text_column, query_column,
-        document_column, label_column, delimiter and encoding.
+        document_column, label_column, slice_column, delimiter and encoding.
     """
     options |= {"label_map": label_map, "batch_size": batch_size, "max_length": max_length}
     jobs = hub_jobs(
@@ -115,7 +115,12 @@ def hub_jobs(
         # Baselines and waivers go by the name, so each job of a model has its own.
         is_first_job = not own_jobs or own_jobs[0] == kind
         name = location if is_first_job else f"{location}:{kind.task}"
-        return kind.build(checkpoint, replace(request, name=name))
+        case = kind.build(checkpoint, replace(request, name=name))
+        if request.read_options.slice_column is not None and case.slices is None:
+            raise UsageError(
+                "--slice-column names no slice: the data is not a table, or that column is empty."
+            )
+        return case
 
     return [(kind, partial(build, kind)) for kind in kinds]
 

@@ -1,10 +1,8 @@
 """What an embedder searches, from whichever of texts, pairs or a benchmark's files were given."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from halfproof.data.examples import TextPair
-from halfproof.data.pairs import holds_pairs, read_pairs, relevances
+from halfproof.data.pairs import holds_pairs, queries_of, read_pairs, relevances
 from halfproof.data.search.benchmark import Query, judged_queries
 from halfproof.data.search.folder import SearchFiles, with_folder_opened
 from halfproof.data.search.qrels import read_qrels
@@ -66,8 +64,9 @@ def _from_pairs(
     """Each query searches the documents of all the pairs, and those of `corpus`."""
     files = [(source, read_pairs(source, not request.no_labels)) for source in sources]
     pairs = [pair for _, some in files for pair in some]
-    documents = _first_of_each([*(_of_pair(pair.document, pair) for pair in pairs), *corpus])
-    queries = _queries(_first_of_each(_of_pair(pair.query, pair) for pair in pairs), documents)
+    documents = [SearchText(pair.document, "", pair.path, pair.line) for pair in pairs]
+    documents = distinct(documents + corpus, _text, "documents", notes=[])  # pairs repeat them
+    queries = _queries(list(map(SearchText.of, queries_of(pairs))), documents)
     found = ((source, bool(some[0].label)) for source, some in files)
     if not are_labelled(request, found, "--label-column", notes):
         return SearchData(queries, documents)
@@ -104,15 +103,6 @@ def _queries(texts: list[SearchText], documents: list[SearchText]) -> list[Query
 
 def _positions(documents: list[SearchText]) -> dict[str, int]:
     return {document.text: position for position, document in enumerate(documents)}
-
-
-def _first_of_each(texts: Iterable[SearchText]) -> list[SearchText]:
-    """Drops repeats with no note, since pairs repeat their texts as a matter of course."""
-    return distinct(list(texts), _text, "texts", notes=[])
-
-
-def _of_pair(text: str, pair: TextPair) -> SearchText:
-    return SearchText(text, "", pair.path, pair.line)
 
 
 def _text(text: SearchText) -> str:

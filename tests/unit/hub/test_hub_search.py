@@ -138,6 +138,16 @@ def test_the_line_repeats_a_check_of_trec_qrels_and_an_fp32_index(
     assert row["metrics"]["ndcg"]["fp32"] == from_folder.metrics["ndcg"].fp32
 
 
+def test_the_slice_column_is_the_queries(embedder, qrels, tmp_path):
+    save(tmp_path, qrels)
+    rows = [{"_id": name, "text": text, "tens": name[1]} for name, text in QUERIES.items()]
+    write(tmp_path / "queries.jsonl", rows)
+    case = hp.hub_case(embedder, tmp_path, slice_column="tens")
+    assert case.slices == [name[1] for name in qrels]
+    with pytest.raises(hp.UsageError, match="--slice-column names no slice"):
+        hp.hub_case(embedder, write(tmp_path / "a.txt", texts(5)), slice_column="tens")
+
+
 def test_without_labels_the_qrels_only_choose_the_queries(embedder, qrels, tmp_path):
     split = save(tmp_path, qrels) / "qrels" / "test.tsv"
     result = hp.check_accuracy(hp.hub_case(embedder, tmp_path, qrels=split, no_labels=True), "fp32")

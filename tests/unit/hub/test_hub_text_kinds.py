@@ -22,7 +22,7 @@ from tiny_checkpoints import (
 
 import halfproof as hp
 from halfproof.cli import main
-from halfproof.tasks.base import IGNORED
+from halfproof.tasks.base import IGNORED, UNLABELLED
 
 pytestmark = pytest.mark.slow
 
@@ -131,6 +131,15 @@ def test_a_reranker_ranks_each_querys_documents_as_a_cross_encoder_does(
     assert worst.text.endswith(rows[line - 2].split(",")[0])
 
 
+def test_a_query_of_pairs_is_in_one_slice(reranker, embedder, tmp_path):
+    rows = ["query,document,lang", "w1,w2,en", "w4,w2,fr", "w1,w3,en", "w4,w3,fr"]
+    for model in (reranker, embedder):
+        case = hp.hub_case(model, write(tmp_path / "a.csv", rows), slice_column="lang")
+        assert case.slices == ["en", "fr"]
+    with pytest.raises(hp.UsageError, match=r"line 6: .* slice 'fr', but in 'en' at .*line 2"):
+        hp.hub_case(embedder, write(tmp_path / "a.csv", [*rows, "w1,w5,fr"]), slice_column="lang")
+
+
 def test_a_pair_is_classified_as_one_input(tmp_path):
     folder = bert(tmp_path / "nli", "ForSequenceClassification", ["entailment", "neutral"])
     pairs = texts(40), texts(40, 1)
@@ -143,6 +152,9 @@ def test_a_pair_is_classified_as_one_input(tmp_path):
     case = hp.hub_case(folder, write(tmp_path / "a.csv", ["hypothesis,premise,label", *rows]))
     assert len(set(labels)) == 2
     assert hp.check_accuracy(case, "fp32").metrics["accuracy"].fp32 == 1
+    partly = write(tmp_path / "c.csv", ["hypothesis,premise,label", "w1,w2,", *rows])
+    targets = torch.cat([batch.targets for batch in hp.hub_case(folder, partly).batches()])
+    assert targets.tolist().count(UNLABELLED) == 1
     with pytest.raises(hp.UsageError, match="one text a row"):
         hp.hub_case(folder, write(tmp_path / "b.csv", ["text,label", "w1,0", "w2,1"]))
 

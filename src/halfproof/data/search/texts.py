@@ -1,9 +1,10 @@
 """Reads files of queries and of documents, with their ids where they have any."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from halfproof.data.columns import DOCUMENT, QUERY, TEXT, ColumnRole, normalize_name
+from halfproof.data.columns import DOCUMENT, QUERY, SLICE, TEXT, ColumnRole, normalize_name
 from halfproof.data.examples import Text, place
 from halfproof.data.inputs import read_inputs_as
 from halfproof.data.source import Column, Source
@@ -30,6 +31,10 @@ class SearchText(Text):
 
     id: str = ""
 
+    @classmethod
+    def of(cls, text: Text) -> Self:
+        return cls(text.text, text.label, text.path, text.line, slice=text.slice)
+
     @property
     def name(self) -> str:
         """What a failure calls it."""
@@ -42,6 +47,7 @@ def read_queries(source: Source, needs_ids: bool) -> list[SearchText]:
 
 def read_documents(source: Source, needs_ids: bool) -> list[SearchText]:
     """Reads a corpus. A title goes before its text, as in BEIR, unless a column is chosen."""
+    source = replace(source, options=replace(source.options, slice_column=None))  # it is queries'
     return _read(source, DOCUMENT, DOCUMENT_ID, source.options.document_column, needs_ids)
 
 
@@ -70,8 +76,7 @@ def _read(
     if needs_ids or _has_ids_or_titles(source, role, id_role):
         table = read_table(source, *id_role.preferred)
         return list(_rows(table, role, id_role, chosen, needs_ids))
-    texts = read_inputs_as(source, role, chosen)
-    return [SearchText(each.text, "", each.path, each.line) for each in texts]
+    return list(map(SearchText.of, read_inputs_as(source, role, chosen)))
 
 
 def _has_ids_or_titles(source: Source, role: ColumnRole, id_role: ColumnRole) -> bool:
@@ -100,7 +105,7 @@ def _rows(
     title_column = table.find(_TITLE, None) if has_titles else None
     # BEIR keeps URLs, authors and a topic's narrative there, and embeds none of them.
     metadata = [at for at, name in enumerate(table.header) if normalize_name(name) == "metadata"]
-    besides = [id_column, title_column, *metadata]
+    besides = [id_column, title_column, table.find(SLICE, options.slice_column), *metadata]
     if title_column is not None and set(range(table.width)) <= set(besides):
         column, title_column = title_column, None  # the titles are all that there is
     else:
@@ -117,9 +122,9 @@ def _rows(
         ids = table.read(id_column, id_role, may_be_empty=not needs_ids)
     if needs_ids and not all(texts):
         _refuse_lone_ids(table, ids)
-    for text_id, text, line in zip(ids, texts, table.lines, strict=True):
+    for text_id, text, line, name in zip(ids, texts, table.lines, table.slices(), strict=True):
         if text or needs_ids:  # published qrels do name empty documents
-            yield SearchText(text, "", table.source.path, line, text_id)
+            yield SearchText(text, "", table.source.path, line, text_id, slice=name)
 
 
 def _refuse_lone_ids(table: Table, ids: list[str]) -> None:

@@ -14,7 +14,7 @@ from halfproof.errors import UsageError
 from halfproof.hub.batches import group_by_length, order_of, timed_first
 from halfproof.hub.checkpoint import EMBEDDER, Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
-from halfproof.hub.notes import describe_example
+from halfproof.hub.notes import describe_example, slices_of
 from halfproof.hub.search_data import SearchData, read_search_data
 from halfproof.hub.sentence_models import Preprocessed, load
 from halfproof.tasks.case import Case
@@ -75,6 +75,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         call=queries.call,
         timed_batches=queries.timed_batches,
         order=queries.order,
+        slices=slices_of(query_texts),
         example_text=partial(_describe_query, query_texts),
         notes=notes,
     )

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfproof.data.examples import Text, TextPair
-from halfproof.data.pairs import read_pairs, relevances
+from halfproof.data.examples import TextPair
+from halfproof.data.pairs import queries_of, read_pairs, relevances
 from halfproof.data.source import open_sources
 from halfproof.errors import UsageError
 from halfproof.hub.batches import group_by_length, order_of, timed_first
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
-from halfproof.hub.notes import are_labelled, describe_example, distinct
+from halfproof.hub.notes import are_labelled, describe_example, distinct, slices_of
 from halfproof.hub.pairs import pair_scorer
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
@@ -93,8 +93,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         targets = torch.tensor([[grades[pairs[index]] for index in rows]]) if is_labelled else None
         return ([query],), targets
 
-    firsts = [pairs[rows[0]] for rows in lists]
-    queries = [Text(pair.query, "", pair.path, pair.line) for pair in firsts]
+    queries = queries_of(pairs)
     return Case(
         request.name,
         model=encoded.model(),
@@ -103,6 +102,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         call=partial(_scores, call),
         timed_batches=timed_batches,
         order=order_of(order),
+        slices=slices_of(queries),
         example_text=partial(describe_example, queries),
         notes=notes,
     )

@@ -62,7 +62,7 @@ def _case_of_pairs(
 ) -> Case:
     pairs = []
     for source in sources:
-        pairs += read_pairs(source, not request.no_labels)
+        pairs += read_pairs(source, not request.no_labels, may_lack_labels=True)
     notes: list[str] = []
     pairs, places = with_labels(pairs, given, notes)
     labels = _labels(checkpoint, request, places, notes)
