@@ -35,4 +35,5 @@ def case(name: str, split: str = "test") -> hp.Case:
         task=hp.Tagging(hkcancor.LABELS, show=hkcancor.NAME_TYPES),
         reference=json.loads((WEIGHTS / f"{name}.json").read_text())[split],
         timed_batches=10,
+        checkpoint=WEIGHTS / f"{name}.safetensors",
     )

@@ -49,6 +49,8 @@ class Auditor:
         parts = reachable((runner.model, runner.prepared.forward), "")
         modules = _of_kind(parts, nn.Module)
         self._modules = set(modules)
+        held = (*modules, *_of_kind(parts, Tensor))
+        self._libraries = {type(each).__module__.partition(".")[0] for each in held}
         self._weights = Weights(_of_kind(parts, Tensor), modules, runner.candidate.precision)
         self._reach = Reach(
             runner.model, (runner.prepared.forward, runner.case_call), self._weights
@@ -58,8 +60,10 @@ class Auditor:
         """Counts one batch's work, and for a user's candidate how much of FP32's is missing."""
         tell = self.runner.prepared.audit
         audit = self._ask_runtime(batch, tell) if tell else self.watch(batch)
+        audit.libraries |= self._libraries
         if self._fp32 is None:
             return audit
+        audit.libraries |= self._fp32._libraries
 
         # Integers that the FP32 model holds too are masks or indices, and not quantised weights.
         not_weights = self._fp32._weights.integer_shapes()

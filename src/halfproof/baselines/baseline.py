@@ -1,6 +1,7 @@
 """What a night is compared with: for each row, the median of its first five accepted nights.
 
 Later nights do not move it, or a slowdown that creeps would take the baseline down with it.
+What needs no clock, such as the outputs and the memory, is kept from the first night alone.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from halfproof.baselines.runs import runs_under
 from halfproof.record.document import FILE_NAME, Document
 from halfproof.record.environment import Hardware
 from halfproof.record.files import load
-from halfproof.record.measurements import Measurement, Night, Slot, by_slot, median_figure
+from halfproof.record.measurements import Measurement, Night, Slot, Snapshot, by_slot, median_figure
 from halfproof.record.rows import judged, open_verdicts
 from halfproof.record.verdicts import Verdict
 
@@ -29,10 +30,15 @@ class Baseline:
     @property
     def vouches(self) -> bool:
         """Whether some run got to its end, and judged something."""
-        return bool(self.nights) and bool(self.latest.complete or self.latest.baseline)
+        has_verdicts = any(night.measurements for night in self.nights)
+        return has_verdicts and bool(self.latest.complete or self.latest.baseline)
 
     def medians(self) -> dict[Slot, Measurement]:
         return {slot: _median(history) for slot, history in self._histories().items()}
+
+    def snapshots(self) -> dict[Slot, Snapshot]:
+        """A row has a second one only if that holds what the first lacked."""
+        return {slot: each for night in self.nights for slot, each in night.slotted_snapshots()}
 
     def night_counts(self) -> dict[Slot, int]:
         return {slot: min(len(history), NIGHTS) for slot, history in self._histories().items()}
@@ -45,22 +51,32 @@ class Baseline:
         """This baseline, plus those of the run's rows that still lack their five nights."""
         histories = self._histories()
         hardware = Hardware.of(run.machine)
+        rows = by_slot(run.results, hardware)
         measured = (
             (slot, Measurement.of(row, slot.repeat))
-            for slot, row in by_slot(run.results, hardware).items()
+            for slot, row in rows.items()
             if row.verdict != Verdict.SKIPPED
         )
         wanted = tuple(new for slot, new in measured if _has_room(histories.get(slot, []), new))
-        tonight = [Night(run.run, hardware, wanted)] if wanted else []
+        kept = self.snapshots()
+        taken = ((slot, Snapshot.of(row, slot.repeat)) for slot, row in rows.items())
+        snapshots = tuple(new for slot, new in taken if _parts(new) - _parts(kept.get(slot)))
+        tonight = [Night(run.run, hardware, wanted, snapshots)] if wanted or snapshots else []
         return replace(self, latest=run, nights=(*self.nights, *tonight))
 
-    def without(self, slots: Collection[Slot]) -> "Baseline":
+    def without(self, slots: Collection[Slot], outdated: Collection[Slot] = ()) -> "Baseline":
+        """Drops all that it has on `slots`, and the snapshots of the `outdated` ones."""
+        dropped = {*slots, *outdated}
+
         def rest(night: Night) -> Night:
             kept = tuple(each for slot, each in night.slotted() if slot not in slots)
-            return replace(night, measurements=kept)
+            snapshots = tuple(
+                each for slot, each in night.slotted_snapshots() if slot not in dropped
+            )
+            return replace(night, measurements=kept, snapshots=snapshots)
 
-        nights = tuple(night for night in map(rest, self.nights) if night.measurements)
-        return replace(self, nights=nights)
+        nights = (each for each in map(rest, self.nights) if each.measurements or each.snapshots)
+        return replace(self, nights=tuple(nights))
 
     def _histories(self) -> dict[Slot, list[Measurement]]:
         """Each row's measurements. Once a row has passed, only those that passed count."""
@@ -118,6 +134,14 @@ def _has_room(history: Sequence[Measurement], new: Measurement) -> bool:
     if _passed(history[0]) != _passed(new):
         return _passed(new)
     return any(sum(name in old.figures for old in history) < NIGHTS for name in new.figures)
+
+
+def _parts(snapshot: Snapshot | None) -> set[str]:
+    """What it holds. One from an earlier release, or from a row that broke off, lacks some."""
+    if snapshot is None:
+        return set()
+    others = {"workload": snapshot.workload, "sketch": snapshot.sketch}
+    return {*snapshot.counts, *(name for name, part in others.items() if part)}
 
 
 def _median(history: Sequence[Measurement]) -> Measurement:

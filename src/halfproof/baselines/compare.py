@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 
 from halfproof.baselines.baseline import NIGHTS, Baseline, is_accepted
+from halfproof.baselines.before_after import ComparedRow, before_and_after
 from halfproof.baselines.slowdowns import Bands, slowdowns
-from halfproof.record.document import Comparison, Document, Flag
+from halfproof.baselines.snapshots import SnapshotComparison
+from halfproof.baselines.versions import changed_versions, differences
+from halfproof.record.document import BeforeAndAfter, Comparison, Document, Flag
 from halfproof.record.environment import Hardware
 from halfproof.record.formatting import capped, counted, explained, name_of, score_form
 from halfproof.record.measurements import (
@@ -16,7 +19,7 @@ from halfproof.record.measurements import (
     figures_of,
     is_threaded_operator,
 )
-from halfproof.record.rows import AccuracyResult, Row, Score, TrainingResult, judged
+from halfproof.record.rows import AccuracyResult, ModelRow, Row, Score, TrainingResult, judged
 from halfproof.record.verdicts import RED, Cause, Verdict
 
 _DEFAULT_LIMIT = 0.01
@@ -30,13 +33,14 @@ def compared(new: Document, baseline: Baseline, bands: Bands, *, accept: bool = 
     new = replace(new, comparison=None)
     against = _RunAgainstBaseline(baseline, new, bands)
     flags = against.flags()
-    notes = list(against.notes())
+    notes = list(dict.fromkeys(against.notes()))
     improved = against.improved()
     # A row that vanishes is missed on each machine that has timed it.
     distinct = tuple(dict.fromkeys(flag for found in flags.values() for flag in found))
     accepted = accept and is_accepted(new)
     if accepted:
-        baseline = baseline.without({*flags, *improved, *against.new_data()})
+        changed = {*flags, *improved, *against.new_data()}
+        baseline = baseline.without(changed, outdated=against.snapshots.outdated())
     elif accept:
         notes.insert(0, "Nothing is accepted from a run that fails, or that judged nothing.")
     elif improved:
@@ -46,6 +50,7 @@ def compared(new: Document, baseline: Baseline, bands: Bands, *, accept: bool = 
         baseline.name,
         flags=() if accepted else distinct,
         accepted=distinct if accepted else (),
+        figures=against.figures(flags),
         changes=against.changes(),
         notes=tuple(notes),
     )
@@ -84,6 +89,11 @@ def in_words(comparison: Comparison, most: int | None = None) -> list[str]:
     return lines
 
 
+def in_brief(comparison: Comparison, most: int) -> list[str]:
+    """Only what was flagged or accepted, for the top of a page that has the rest below."""
+    return in_words(replace(comparison, changes=(), notes=()), most)
+
+
 class _RunAgainstBaseline:
     """A run's rows, each beside the baseline's median for it."""
 
@@ -101,6 +111,7 @@ class _RunAgainstBaseline:
             for slot, row in self._after.items()
             if slot in self._before and row.verdict != Verdict.SKIPPED
         }
+        self.snapshots = SnapshotComparison(baseline.snapshots(), self._after)
 
     def flags(self) -> dict[Slot, list[Flag]]:
         flags = {slot: list(self._flags_on(slot, row)) for slot, row in self._after.items()}
@@ -113,12 +124,28 @@ class _RunAgainstBaseline:
                 flags[slot] = [Flag("vanished", f"{old.name} has no {old.kind} row any more.")]
         return {slot: found for slot, found in flags.items() if found}
 
-    def improved(self) -> list[Slot]:
-        return [
+    def improved(self) -> set[Slot]:
+        better = (
             slot
             for slot, (old, row) in self.pairs.items()
             if any(self._falls(figures_of(row), old.figures, row))
+        )
+        return {*better, *self.snapshots.improved()}
+
+    def figures(self, flags: Mapping[Slot, list[Flag]]) -> tuple[BeforeAndAfter, ...]:
+        rows = [
+            ComparedRow(
+                slot,
+                row,
+                figures=self._before[slot].figures if slot in self._before else {},
+                counts=self.snapshots.old_counts(slot),
+                movement=self.snapshots.movements.get(slot),
+                flags=flags.get(slot, ()),
+            )
+            for slot, row in self._after.items()
+            if isinstance(row, ModelRow)
         ]
+        return tuple(before_and_after(rows))
 
     def new_data(self) -> dict[Slot, str]:
         """The rows whose data changed, each with a sentence that says how."""
@@ -138,24 +165,23 @@ class _RunAgainstBaseline:
         return changes
 
     def changes(self) -> tuple[str, ...]:
-        then, now = (
-            run.machine["versions"] | {"commit": run.run.commit}
-            for run in (self._baseline.latest, self._new)
-        )
-        return (*_differences(then, now), *dict.fromkeys(self.new_data().values()))
+        versions = changed_versions(self._baseline.latest, self._new)
+        return (*versions, *dict.fromkeys(self.new_data().values()))
 
     def unjudged(self) -> Iterator[str]:
         has_timings = any(row.is_timed and figures_of(row) for row in self._after.values())
         if has_timings and self._on_other_hardware:
             yield "Speed was not compared: the baseline is from other hardware."
+        yield from self.snapshots.unjudged()
 
     def notes(self) -> Iterator[str]:
         # What was not compared comes first, since a summary shows only the first few.
         nights = self._baseline.nights
         rows = judged(self._after.values())
         if self._on_other_hardware:
-            other = _differences(asdict(nights[-1].machine), asdict(self._hardware))
+            other = differences(asdict(nights[-1].machine), asdict(self._hardware))
             yield f"Speed is not judged across different hardware: {'; '.join(other)}."
+        yield from self.snapshots.notes(judged_before=self.pairs)
         threaded = sum(map(is_threaded_operator, rows))
         if threaded:
             yield (
@@ -191,6 +217,7 @@ class _RunAgainstBaseline:
         old = self._before.get(slot)
         if self._is_new_failure(old, row):
             yield Flag("new failure", explained(row))
+        yield from self.snapshots.flags_on(slot)
         if old is None:
             return
         # A budget is met or missed by an estimate from tonight's timings.
@@ -247,14 +274,3 @@ def _noise_band(then: Figure, now: Figure, limit: float) -> float:
     if not half_widths:
         return limit / 4
     return min(max(*half_widths, limit / 10), limit)
-
-
-def _differences(old: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
-    def shown(value: object) -> str:
-        return ", ".join(value) if isinstance(value, tuple) else str(value or "none")
-
-    return [
-        f"{name} went from {shown(old.get(name))} to {shown(new.get(name))}"
-        for name in {**old, **new}
-        if old.get(name) != new.get(name)
-    ]

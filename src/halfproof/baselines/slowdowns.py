@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from halfproof.record.formatting import interval
+from halfproof.record.formatting import interval, rate
 from halfproof.record.measurements import Figure
 
 # A ratio cancels a shared machine's drift. Throughput does not, so it is given more room.
@@ -41,7 +41,7 @@ def slowdowns(
         least = then * (1 - max(band, _THROUGHPUT_BAND))
         if now < least or math.isclose(now, least):
             unit = "calls" if kind == "op" else "examples"
-            moved = f"{_rate(then)} to {_rate(now)} {unit} a second"
+            moved = f"{rate(then)} to {rate(now)} {unit} a second"
             yield "throughput", f"the throughput fell from {moved}"
 
 
@@ -50,7 +50,3 @@ def _fell(then: Figure, now: Figure, band: float) -> bool:
     if then.lower is None or now.upper is None:
         return False
     return now.upper < then.lower and now.value < then.value * (1 - band)
-
-
-def _rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

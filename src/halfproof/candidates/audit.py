@@ -29,6 +29,7 @@ class Audit:
     )  # of the weights that were read
     went_outside: bool = False  # whether floats left PyTorch, or came from outside it
     runtimes: set[str] = field(default_factory=set)  # other runtimes that they may have gone to
+    libraries: set[str] = field(default_factory=set)  # that define the modules and the weights
     used_threads: bool = False  # whether operators ran on another thread than the caller's
     # How its outputs compare with FP32's, if the audit cannot tell its precision.
     outputs: Counter[str] = field(default_factory=Counter)
@@ -58,6 +59,7 @@ class Audit:
         self.weight_bytes |= other.weight_bytes
         self.went_outside |= other.went_outside
         self.runtimes |= other.runtimes
+        self.libraries |= other.libraries
         self.used_threads |= other.used_threads
         self.outputs.update(other.outputs)
 

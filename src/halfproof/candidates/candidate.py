@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -146,6 +147,14 @@ class Candidate:
         if function.isidentifier():
             return f"{function}(model)"
         return f"build(model)  # of the candidate {literal(self.name)}"
+
+    def needed_libraries(self) -> tuple[str, ...]:
+        """The packages that convert or run it, other than those of its own modules."""
+        return ()
+
+    def files(self) -> list[Path]:
+        """The files that it ships as, if it does."""
+        return self.exported.files() if self.exported else []
 
     def file_bytes(self) -> int | None:
         """The size of its files, if the model ships as files."""

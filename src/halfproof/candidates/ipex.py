@@ -28,6 +28,9 @@ class Ipex(Backend):
             return f"IPEX {ipex} works only with the same release of torch, not {torch}."
         return None
 
+    def needed_libraries(self) -> tuple[str, ...]:
+        return ("intel_extension_for_pytorch",)
+
     def steps(self, device: str) -> list[str]:
         if self.plan:
             raise UsageError("The ipex backend takes no plan: it converts every layer's weights.")

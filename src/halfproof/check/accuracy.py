@@ -187,6 +187,8 @@ def accuracy_result(
         **fields,
         examples=_examples_judged(evidence),
         data_fingerprint=str(evidence.fingerprint),
+        workload=evidence.workload,
+        sketch=evidence.sketcher.sketch(evidence.fingerprint),
         changed=changed,
         fp16_overflow=evidence.fp16_overflow,
         metrics=judgement.metrics,

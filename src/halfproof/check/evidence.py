@@ -15,10 +15,12 @@ from halfproof.candidates.audit import Audit
 from halfproof.check.fp32_cache import CacheEntry
 from halfproof.check.fp32_side import Fp32Outputs, Fp32Side
 from halfproof.check.shards import WHOLE, Shard
+from halfproof.check.sketch import Sketcher, workload_of
 from halfproof.errors import UsageError
 from halfproof.identity.inputs import input_keys
 from halfproof.isolation.runner import CandidateError, Runner
 from halfproof.record.rows import Overflow
+from halfproof.record.sources import Workload
 from halfproof.stats.related import Origin, Origins
 from halfproof.tasks.accumulator import Accumulator, Pair, Unscored
 from halfproof.tasks.base import Task
@@ -48,6 +50,8 @@ class Evidence:
     accumulator: Accumulator[Any]
     calibration: Accumulator[Any]  # the examples that a quantiser saw, which are not judged
     audit: Audit = field(default_factory=Audit)
+    workload: Workload = field(default_factory=Workload)  # of the audit
+    sketcher: Sketcher = field(default_factory=Sketcher)
     examples: int = 0
     unscored: int = 0  # further examples, which were run only to look for NaN
     changed: int = 0
@@ -119,6 +123,7 @@ def gather_evidence(
     # The batch that changed the most, among the cache's hits and among the others.
     suspects: dict[bool, _Suspect] = {}
     first_other_batch = _fingerprint_other_batches(task, evidence.fingerprint)
+    evidence.sketcher = Sketcher(other_batches=evidence.fingerprint)
 
     for number, batch in enumerate(_labelled_alike(task, batches)):
         evidence.fingerprint.add(batch)
@@ -138,9 +143,12 @@ def gather_evidence(
             # The audit comes first, since it stops a copy that would reach the original model.
             if number in _AUDITED_BATCHES:
                 evidence.audit.merge(auditor.audit(batch))
+                evidence.workload += workload_of(as_given)
             if number == 0 and first_other_batch is not None:
                 evidence.audit.merge(auditor.audit(first_other_batch))
-            examples = compare(task, batch, before, candidate)
+                evidence.workload += workload_of(first_other_batch)
+            after = _predict(task, batch, before, candidate)
+            examples = _paired(task, batch, before, after)
             auditor.compare_outputs([batch], evidence.audit)
         except CandidateError as error:
             evidence.error = error
@@ -172,6 +180,7 @@ def gather_evidence(
             return evidence
 
         _add_examples(evidence, examples, batch_origins, calibrated)
+        evidence.sketcher.add(as_given, keys, _scored(examples, batch_origins), before, after)
         evidence.nonfinite_in_fp32 += int(before.nonfinite(before, len(examples)).sum())
         evidence.batches += 1
 
@@ -211,9 +220,18 @@ def compare(
     task: Task, batch: Batch, before: Predictions, candidate: Runner
 ) -> list[Compared | None]:
     """Runs the candidate on a batch, and pairs each example with FP32's predictions, `before`."""
+    return _paired(task, batch, before, _predict(task, batch, before, candidate))
+
+
+def _predict(task: Task, batch: Batch, before: Predictions, candidate: Runner) -> Predictions:
     # `Fp32Itself` is given the FP32 side as its runner, which has just run this batch.
     is_fp32_side = candidate.reference is None and candidate.candidate.is_reference
-    after = before if is_fp32_side else candidate.predict(task, batch)
+    return before if is_fp32_side else candidate.predict(task, batch)
+
+
+def _paired(
+    task: Task, batch: Batch, before: Predictions, after: Predictions
+) -> list[Compared | None]:
     mismatch = before.mismatch(after)
     if mismatch:
         raise CandidateError(f"its outputs do not pair with FP32's: {mismatch}.")
@@ -240,6 +258,14 @@ def _with_slices(
     return [
         example and replace(example, slices={names[row] for names in columns})
         for row, example in enumerate(examples)
+    ]
+
+
+def _scored(examples: Iterable[Compared | None], origins: Iterable[Origin]) -> list[int | None]:
+    """Each example's position in the data, or None if the task does not score it."""
+    return [
+        None if example is None or isinstance(example.pair, Unscored) else origin.position
+        for example, origin in zip(examples, origins, strict=True)
     ]
 
 
@@ -305,6 +331,8 @@ def merged(task: Task, parts: Sequence[Evidence]) -> Evidence:
     whole.accumulator, whole.calibration = accumulator, calibration
     for part in others:
         whole.audit.merge(part.audit)
+        whole.workload += part.workload
+        whole.sketcher.merge(part.sketcher)
         whole.slices.merge(part.slices)
         whole.fp16_overflow = whole.fp16_overflow or part.fp16_overflow
         whole.examples += part.examples

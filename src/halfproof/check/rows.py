@@ -5,6 +5,7 @@ from typing import Any
 from halfproof.audit.coverage import audit_fields
 from halfproof.candidates.audit import Audit
 from halfproof.candidates.configuration import Configuration
+from halfproof.check.sources import sources_of
 from halfproof.record.verdicts import Outcome
 from halfproof.tasks.case import Case
 
@@ -20,6 +21,7 @@ def result_fields(
         "threads": configuration.threads,
         "plan": candidate.plan.to_dict() if candidate.plan else None,
         "code": candidate.for_case(case).code(configuration.device),
+        "sources": sources_of(case, candidate, audit),
         "verdict": outcome.verdict,
         "cause": outcome.cause,
         "reason": outcome.reason,

@@ -18,6 +18,7 @@ from halfproof.candidates.audit import Audit
 from halfproof.candidates.configuration import Configuration
 from halfproof.check.rows import result_fields
 from halfproof.check.session import Session, open_session
+from halfproof.check.sketch import workload_of
 from halfproof.check.skips import built_or_skipped
 from halfproof.errors import UsageError
 from halfproof.hardware import machine
@@ -237,7 +238,8 @@ class _SpeedCheck:
 
     def _result(self, outcome: Outcome, audit: Audit | None = None, **fields: Any) -> SpeedResult:
         common = result_fields(self._case, self._configuration, outcome, audit)
-        return SpeedResult(**common, **fields)
+        workload = workload_of(self._batches[0], self._whole_batches) if audit else None
+        return SpeedResult(**common, workload=workload, **fields)
 
 
 def first_examples(batch: Batch, stock: Runner) -> Batch:

@@ -1,4 +1,4 @@
-"""Flag what got worse since the baseline. The exit status is 1 if anything did."""
+"""Show what changed since the baseline. The exit status is 1 if anything is flagged."""
 
 import argparse
 import sys
@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from halfproof.report.brief import before_and_after
     from halfproof.report.render import terminal_lines
 
     bands = find_settings(Path.cwd()).bands
@@ -48,7 +49,11 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(f"Cannot record that {args.new} is accepted: {error}") from None
 
     comparison = every_flag(judged)
-    print(to_json(comparison).rstrip() if args.json else terminal_lines(in_words(comparison)))
+    if args.json:
+        print(to_json(comparison).rstrip())
+    else:
+        blocks = ["\n".join(before_and_after(comparison)), terminal_lines(in_words(comparison))]
+        print("\n\n".join(filter(None, blocks)))
     if comparison.flags:
         return 1
     if not args.accept and not shares_a_verdict(new, baseline):

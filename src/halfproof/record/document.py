@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal
 
 from halfproof.record.environment import Machine, RunInfo
-from halfproof.record.fields import About, Boolean, Checked, Stored
+from halfproof.record.fields import About, Boolean, Checked, Count, Finite, Stored
 from halfproof.record.measurements import Night
 from halfproof.record.recommendation import Recommendation
 from halfproof.record.rows import Row
@@ -24,12 +24,37 @@ class Flag:
 
 
 @dataclass(frozen=True)
+class Change:
+    before: Annotated[Finite | None, About("Null if the baseline lacks it.")]
+    after: Finite
+    label: Annotated[str, About("A score's name, or what a throughput counts.")] = ""
+
+
+@dataclass(frozen=True)
+class BeforeAndAfter:
+    """One configuration of a model, at one thread count."""
+
+    case: str
+    configuration: str
+    device: str
+    threads: Count | None
+    figures: Annotated[
+        dict[str, Change],
+        About("Of score, throughput, speedup, weights, peak, work, share and stored_share."),
+    ]
+    compared: Annotated[Count | None, About("The examples whose outputs were compared.")] = None
+    moved: Annotated[Count, About("Those of them that moved by more than rounding.")] = 0
+    flagged: Annotated[_Lines, About("The figures that have a flag, and any other flags.")] = ()
+
+
+@dataclass(frozen=True)
 class Comparison:
     baseline: str
     flags: tuple[Flag, ...] = ()
     accepted: Annotated[
         tuple[Flag, ...], About("What would have been flagged, had it not been accepted.")
     ] = ()
+    figures: tuple[BeforeAndAfter, ...] = ()
     changes: _Lines = ()
     notes: _Lines = ()
 

@@ -192,6 +192,10 @@ def formatted(value: float | None, form: str) -> str:
     return f"{value:z{form}}" if value is not None and math.isfinite(value) else ""
 
 
+def rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def size(count: int) -> str:
     """A number of bytes, to three digits, such as "1.25 MB"."""
     rounded = float(f"{count:.3g}")

@@ -23,6 +23,8 @@ from halfproof.record.rows import (
     TrainingResult,
     device_kind,
 )
+from halfproof.record.sketch import Sketch
+from halfproof.record.sources import Workload
 from halfproof.record.verdicts import Verdict
 
 
@@ -64,6 +66,32 @@ class Measurement(Keyed):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Snapshot(Keyed):
+    """What a baseline keeps of a row that needs no clock. It repeats, so one night is enough.
+
+    A speed row that was skipped may have one too, since its memory is counted without timing it.
+    """
+
+    repeat: Count
+    workload: Workload | None
+    counts: Annotated[
+        dict[str, Finite],
+        About("Of work (multiply-adds for each example), share, stored_share, weights and peak."),
+    ]
+    sketch: Sketch | None
+
+    @classmethod
+    def of(cls, row: Row, repeat: int) -> Self:
+        return cls(
+            **{part: getattr(row, part) for part in Key._fields},
+            repeat=repeat,
+            workload=row.workload,
+            counts=counts_of(row),
+            sketch=row.sketch if isinstance(row, AccuracyResult) else None,
+        )
+
+
 class Slot(NamedTuple):
     """Pairs a row with the same row on other nights.
 
@@ -83,9 +111,13 @@ class Night(Stored):
     run: RunInfo
     machine: Hardware
     measurements: tuple[Measurement, ...]
+    snapshots: tuple[Snapshot, ...] = ()
 
     def slotted(self) -> Iterator[tuple[Slot, Measurement]]:
         return ((_slot_of(each, each.repeat, self.machine), each) for each in self.measurements)
+
+    def slotted_snapshots(self) -> Iterator[tuple[Slot, Snapshot]]:
+        return ((_slot_of(each, each.repeat, self.machine), each) for each in self.snapshots)
 
 
 def by_slot(rows: Iterable[Row], hardware: Hardware) -> dict[Slot, Row]:
@@ -106,6 +138,22 @@ def figures_of(row: Row) -> dict[str, Figure]:
         return {}
     figures = _timings(row) if isinstance(row, SpeedResult | OpResult) else _scores(row)
     return {name: figure for name, figure in figures if math.isfinite(figure.value)}
+
+
+def counts_of(row: Row) -> dict[str, float]:
+    """A model's figures that are counted, and not timed."""
+    if not isinstance(row, AccuracyResult | SpeedResult):
+        return {}
+    counts: dict[str, float | None] = {}
+    if row.audit and row.workload and row.workload.examples:
+        # With the estimates, or work would seem to grow when a new torch lets the audit see it.
+        work = sum(row.audit["multiply_adds"].values()) + sum(row.audit["uncounted"].values())
+        counts["work"] = work / row.workload.examples
+    if row.precision != "fp32":
+        counts |= {"share": row.low_precision_share, "stored_share": row.stored_share}
+    if isinstance(row, SpeedResult) and row.memory:
+        counts |= {"weights": row.memory.weights_bytes, "peak": row.memory.peak_bytes}
+    return {name: float(count) for name, count in counts.items() if count is not None}
 
 
 def is_threaded_operator(row: Row) -> bool:

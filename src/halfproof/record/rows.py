@@ -17,6 +17,8 @@ from halfproof.record.fields import (
     Stored,
 )
 from halfproof.record.row_types import AuditRecord, DiagnosisRecord, PlanRecord
+from halfproof.record.sketch import Sketch
+from halfproof.record.sources import Sources, Workload
 from halfproof.record.verdicts import Cause, Verdict
 
 PACKED = "packed"  # the mode of a row whose backend converts the model in its own manner
@@ -151,6 +153,8 @@ class Result(Keyed):
         Finite | None, About("Of the work, what has its weights stored in the precision.")
     ] = None
     audit: AuditRecord | None = None
+    workload: Workload | None = field(default=None, repr=False)
+    sources: Annotated[Sources | None, About("What was judged.")] = field(default=None, repr=False)
     fallbacks: Annotated[
         tuple[str, ...], About("Where a stock operator ran in place of a tuned one, and why.")
     ] = ()
@@ -211,6 +215,7 @@ class AccuracyResult(Result):
         Overflow | None, About("At fp16: the first module whose FP32 output is past 65,504.")
     ] = None
     diagnosis: DiagnosisRecord | None = field(default=None, repr=False)
+    sketch: Sketch | None = field(default=None, repr=False)
 
     @property
     def deciding_metrics(self) -> dict[str, Score]:

@@ -6,11 +6,11 @@ from textwrap import shorten
 from tabulate import tabulate
 
 from halfproof.baselines import compare
-from halfproof.record.document import Document
+from halfproof.record.document import Comparison, Document
 from halfproof.record.formatting import capped, explained, red_first
 from halfproof.record.rows import OpResult
 from halfproof.record.verdicts import RED
-from halfproof.report import answers, operators, summary, tables
+from halfproof.report import answers, changes, operators, summary, tables
 from halfproof.report.answers import Answer
 from halfproof.report.configurations import ConfigurationRows
 from halfproof.report.headline import status
@@ -20,8 +20,10 @@ from halfproof.text import MAX_WIDTH, code_block, printable, terminal_width, wra
 
 _FEW_CONFIGURATIONS = 2  # up to this many, every one gets its tables
 _MOST_CONFIGURATIONS = 6
+_MOST_COMPARED = 20
 _MOST_REMARKS = 8
 _LONGEST_REMARK = 180
+_INDENT = "  "
 _SPARE_COLUMNS = ("Known faults", "Of peak", "Device", "Interval", "Limit")  # least needed first
 
 
@@ -37,6 +39,7 @@ def brief(document: Document, report: str = "", *, explain: bool = True) -> str:
         shortened = [shorten(line, _LONGEST_REMARK) for line in red]
         blocks.append(wrapped(capped(shortened, _MOST_REMARKS)))
     if document.comparison:
+        blocks.append(before_and_after(document.comparison, most=_MOST_COMPARED))
         blocks.append(wrapped(compare.in_words(document.comparison, most=_MOST_REMARKS)))
     blocks += [answer_lines(found), ending(document, report)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
@@ -61,6 +64,29 @@ def answer_lines(found: Iterable[Answer]) -> list[str]:
         if answers.code(answer):
             lines.append(code_block(answers.code(answer)))
     return lines
+
+
+def before_and_after(comparison: Comparison, most: int | None = None) -> list[str]:
+    """The table, with each line's name above its figures, and in two halves if it is too wide."""
+    table = changes.table(comparison)
+    if not table.rows:
+        return []
+    shown = Table(table.title, table.headers, table.rows[:most])
+    names = [wrapped([", ".join(row[: len(changes.NAMES)])]) for row in shown.rows]
+    columns = range(len(changes.NAMES), len(shown.headers))
+    grids = [_lines(shown.only(columns))]
+    if len(columns) > 1 and max(map(len, grids[0])) + len(_INDENT) > terminal_width():
+        half = len(columns) // 2
+        grids = [_lines(shown.only(part)) for part in (columns[:half], columns[half:])]
+
+    lines = wrapped([f"{table.title}. {changes.LEGEND}"])
+    for header, *figures in grids:
+        lines += ["", _INDENT + header]
+        for name, line in zip(names, figures, strict=False):
+            if line.strip():
+                lines += [*name, _INDENT + line]
+    more = len(table.rows) - len(shown.rows)
+    return [*lines, f"And {more} more, in the report."] if more else lines
 
 
 def _worth_showing(found: Sequence[Answer]) -> list[ConfigurationRows]:

@@ -12,7 +12,7 @@ from halfproof.record import formatting
 from halfproof.record.document import Document
 from halfproof.record.rows import ModelRow, TrainingResult
 from halfproof.record.verdicts import RED
-from halfproof.report import advice, answers, operators, summary, tables
+from halfproof.report import advice, answers, changes, operators, sources, summary, tables
 from halfproof.report.configurations import configurations, side_by_side
 from halfproof.report.headline import status
 from halfproof.report.rows import code_caption, overflow_warning
@@ -43,6 +43,8 @@ def page(runs: Runs) -> str:
         trade_off=_trade_off,
         advice=advice,
         answers=answers,
+        changes=changes,
+        sources=sources,
         code_caption=code_caption,
         overflow_warning=overflow_warning,
         compare=compare,

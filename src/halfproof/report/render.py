@@ -1,16 +1,15 @@
 """The report as terminal text and as Markdown. Users' names and labels stay text in both."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
 from halfproof.baselines import compare
 from halfproof.record.document import Document
 from halfproof.record.formatting import capped
-from halfproof.report import answers, operators, summary, tables
-from halfproof.report.brief import answer_lines, ending, wrapped
+from halfproof.report import answers, changes, operators, sources, summary, tables
+from halfproof.report.brief import answer_lines, before_and_after, ending, wrapped
 from halfproof.report.headline import status
 from halfproof.report.tables import Table
 from halfproof.text import printable, printable_lines
@@ -18,8 +17,11 @@ from halfproof.text import printable, printable_lines
 _MOST_REMARKS = 8
 _LONGEST_LINE = 400
 # A comment on GitHub holds 65,536 characters.
+_MOST_CHARACTERS = 60_000
 _MOST_LINES = 60
-_MOST_DETAIL = 30_000
+_LONGEST_TABLE = 12_000
+_LONGEST_CODE = 8_000  # of all the answers together
+_PADDING = re.compile(r" +(?=\|)|(?<=\|)(?<!\\\|) +")  # beside a bar that is not escaped
 
 
 def terminal(document: Document, report: str = "", *, each_operator: bool = False) -> str:
@@ -38,6 +40,8 @@ def terminal(document: Document, report: str = "", *, each_operator: bool = Fals
         blocks += [terminal_table(operators.overview(ops)), terminal_lines(remarks)]
     if rows:
         blocks.append(terminal_table(summary.overview(rows)))
+    if document.comparison:
+        blocks.append("\n".join(before_and_after(document.comparison)))
     blocks.append(terminal_lines(_against_baseline(document)))
     blocks.append("\n".join(answer_lines(answers.answers(rows))))
     blocks.append("\n".join(ending(document, report)))
@@ -73,8 +77,16 @@ def markdown(runs: Mapping[str, Document]) -> str:
             *_outcome(document, _answers(document) if rows else ""),
         ]
         if rows:
+            judged = sources.table(rows)
+            blocks.append(
+                _folded(
+                    "Checkpoints, data and libraries",
+                    [judged] if judged.rows else [],
+                    _room(blocks),
+                )
+            )
             details = [summary.overview(rows), *tables.details(rows)]
-            blocks.append(_folded("Every configuration, and its tables", details))
+            blocks.append(_folded("Every configuration, and its tables", details, _room(blocks)))
     else:
         models = summary.merged_overview(runs)
         blocks = ["## halfproof", _section(models) if models.rows else ""]
@@ -89,19 +101,30 @@ def _outcome(document: Document, overview: str = "") -> list[str]:
     alerts = capped(document.problems, _MOST_REMARKS) + capped(document.notes, _MOST_REMARKS)
     return [
         _bullets([summary.counts(document), *alerts]),
+        _comparison(document),
         overview,
         _bullets(capped(tables.remarks(rows), _MOST_REMARKS)),
         _section(operators.overview(ops)) if ops else "",
-        _bullets(capped(operators.remarks(ops), _MOST_REMARKS) + _against_baseline(document)),
+        _bullets(capped(operators.remarks(ops), _MOST_REMARKS)),
         _escaped(". ".join(capped(summary.setting(document), _MOST_REMARKS))),
     ]
 
 
+def _comparison(document: Document) -> str:
+    """It comes first, since what a pull request changed is what its reviewer asks."""
+    if document.comparison is None:
+        return ""
+    table = changes.table(document.comparison)
+    blocks = [_section(table), changes.LEGEND] if table.rows else []
+    return "\n\n".join([*blocks, _bullets(_against_baseline(document))])
+
+
 def _answers(document: Document) -> str:
-    blocks = [_section(answers.table(document))]
-    for title, code in islice(answers.code_by_title(document).items(), _MOST_LINES):
-        blocks += [_bullets([f"{title}:"]), _fenced(code)]
-    return "\n\n".join(blocks)
+    codes = [
+        f"{_bullets([f'{title}:'])}\n\n{_fenced(code)}"
+        for title, code in answers.code_by_title(document).items()
+    ]
+    return "\n\n".join([_section(answers.table(document)), *_within(_LONGEST_CODE, codes)])
 
 
 def _fenced(code: str) -> str:
@@ -125,20 +148,37 @@ def _bullets(lines: Iterable[str]) -> str:
 
 
 def _section(table: Table) -> str:
-    shown = Table(table.title, table.headers, table.rows[:_MOST_LINES])
-    more = len(table.rows) - _MOST_LINES
+    grid = _grid(Table(table.title, table.headers, table.rows[:_MOST_LINES]), "github", _escaped)
+    # Markdown needs none of the padding that lines the columns up.
+    header, rule, *lines = _PADDING.sub(" ", grid).split("\n")
+    shown = _within(_LONGEST_TABLE, lines)
+    more = len(table.rows) - len(shown)
     rest = f"\n\nAnd {more} more, in report.html." if more > 0 else ""
-    return f"#### {_escaped(table.title)}\n\n{_grid(shown, 'github', _escaped)}{rest}"
+    grid = "\n".join([header, re.sub(r"-{4,}", "---", rule), *shown])
+    return f"#### {_escaped(table.title)}\n\n{grid}{rest}"
 
 
-def _folded(title: str, details: Iterable[Table]) -> str:
-    body = ""
-    for table in details:
-        if len(body) > _MOST_DETAIL:
-            body += "The rest is in report.html.\n\n"
+def _folded(title: str, details: Sequence[Table], room: int) -> str:
+    sections = _within(room, map(_section, details))
+    if len(sections) < len(details):
+        sections.append("The rest is in report.html.")
+    body = "\n\n".join(sections)
+    return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>" if body else ""
+
+
+def _room(blocks: Iterable[str]) -> int:
+    return _MOST_CHARACTERS - sum(map(len, blocks))
+
+
+def _within(room: int, texts: Iterable[str]) -> list[str]:
+    """As many of the first texts as fit in that many characters."""
+    kept = []
+    for text in texts:
+        room -= len(text) + len("\n\n")
+        if room < 0:
             break
-        body += re.sub(r" {2,}", " ", _section(table)) + "\n\n"
-    return f"<details><summary>{title}</summary>\n\n{body}</details>" if body else ""
+        kept.append(text)
+    return kept
 
 
 def _grid(table: Table, form: str, clean: Callable[[str], str]) -> str:

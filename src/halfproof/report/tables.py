@@ -26,6 +26,7 @@ from halfproof.record.rows import (
     AccuracyResult,
     Result,
     Score,
+    SliceScore,
     SpeedResult,
     Speedup,
     Throughput,
@@ -81,6 +82,9 @@ def details(rows: Sequence[Result], *, by_class: bool = True) -> Iterator[Table]
         shown = [(r, name) for r in scored for name, each in r.classes.items() if each.shown]
         if shown and by_class:
             yield _classes(f"{title}: by type", shown)
+        harmed = [(row, each) for row in scored for each in row.slices if each.cause]
+        if harmed:
+            yield _slices(f"{title}: the worst slices", harmed)
         yield from (_training(title, row) for row in of_kind(TrainingResult, group) if row.metrics)
 
 
@@ -103,6 +107,8 @@ def evidence(row: Result) -> Iterator[Table]:
             yield from _diagnosis(row.diagnosis)
         if row.changed_examples:
             yield _changed_examples(row)
+        if row.slices:
+            yield _slices("The worst slices", [(row, each) for each in row.slices])
     if isinstance(row, TrainingResult) and row.tensors:
         yield _tensors(row)
     if row.audit:
@@ -282,6 +288,32 @@ def _classes(title: str, classes: Sequence[tuple[AccuracyResult, str]]) -> Table
     count = "FP32's answers" if "agreement" in classes[0][0].metrics else "Gold"
     headers = ["", "Configuration", count, *sides, "F1 worse by"]
     return Table(title, headers, [line(*each) for each in classes])
+
+
+def _slices(title: str, slices: Sequence[tuple[AccuracyResult, SliceScore]]) -> Table:
+    def line(row: AccuracyResult, part: SliceScore) -> list[str]:
+        score = _as_worsening(part.score)
+        form = score_form(score, 4)
+        return [
+            part.name,
+            configuration_of(row),
+            f"{part.examples:,}",
+            metric_name(row, part.metric) if part.metric in row.metrics else part.metric,
+            *(formatted(side, form) for side in (score.fp32, score.value, score.drop)),
+            formatted(score.limit, ".3g"),
+            _slice_verdict(part.cause, score),
+        ]
+
+    sides = ["FP32", _side(slices[0][0]), "Worse by", "Limit for one slice", "Verdict"]
+    headers = ["Slice", "Configuration", "Examples", "Metric", *sides]
+    return without_empty_columns(Table(title, headers, [line(*each) for each in slices]))
+
+
+def _slice_verdict(cause: Cause | None, worsening: Score) -> str:
+    if cause:
+        return f"{cause.verdict} ({cause})"
+    is_over = worsening.limit is not None and (worsening.drop or 0) > worsening.limit
+    return "over, but not proven" if is_over else ""
 
 
 def _f1_drop(row: AccuracyResult, of_class: str) -> float | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from os import PathLike
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from torch.utils.data import RandomSampler
 
 from halfproof.errors import UsageError
 from halfproof.record.limits import require_fraction, require_positive
+from halfproof.record.sources import File
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.runner import ModelCall, require_call
@@ -35,6 +37,9 @@ class Case:
     example_text: gives the text of the example at a position in the data, for failure messages.
     example_row: gives the columns that show that example to whoever labels it, for `--to-label`.
     notes: what a reader of its rows should know, such as that long texts were cut.
+    checkpoint, revision: the file, the folder or the name on a hub that the weights come from.
+    data_files: the files or folders that the data comes from. Each row names these and the
+        checkpoint, with their sizes and digests. halfproof loads nothing from them.
     """
 
     name: str
@@ -52,6 +57,9 @@ class Case:
     example_text: Callable[[int], str] | None = field(default=None, repr=False)
     example_row: Callable[[int], Mapping[str, str]] | None = field(default=None, repr=False)
     notes: Sequence[str] = ()
+    checkpoint: str | PathLike[str] | File | None = None
+    revision: str | None = None
+    data_files: Sequence[str | PathLike[str] | File] = ()
     _started: list[Iterator[Any]] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -67,6 +75,18 @@ class Case:
         self._require_slices()
         for metric, score in (self.reference or {}).items():
             require_positive(f"The reference for {metric}", score)
+        self._require_paths()
+
+    def _require_paths(self) -> None:
+        files = self.data_files
+        is_listed = isinstance(files, list | tuple)
+        if not is_listed or not all(isinstance(file, str | PathLike | File) for file in files):
+            raise UsageError(f"{self.name}: data_files must be a list of paths, not {files!r:.60}.")
+        if not isinstance(self.checkpoint, str | PathLike | File | None):
+            found = type(self.checkpoint).__name__
+            raise UsageError(f"{self.name}: checkpoint must be a path or a name, not a {found}.")
+        if not isinstance(self.revision, str | None):
+            raise UsageError(f"{self.name}: revision must be a string, not {self.revision!r:.60}.")
 
     def _require_slices(self) -> None:
         require_fraction("max_slice_drop", self.max_slice_drop)

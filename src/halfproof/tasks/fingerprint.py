@@ -20,7 +20,7 @@ class Fingerprint:
         self.order = b""  # unlike the fingerprint, this changes with a shuffle
 
     def add(self, batch: Batch) -> None:
-        digests = list(_example_digests(batch))
+        digests = list(example_digests(batch))
         self._sum += sum(map(int.from_bytes, digests))
         self.order = sha256(b"".join([self.order, *digests])).digest()
 
@@ -28,7 +28,8 @@ class Fingerprint:
         return (self._sum % 256**_BYTES).to_bytes(_BYTES).hex()
 
 
-def _example_digests(batch: Batch) -> Iterator[bytes]:
+def example_digests(batch: Batch) -> Iterator[bytes]:
+    """Each covers the example's target and its padding, unlike its input key."""
     size = batch.size
     digests = [sha256() for _ in range(size)]
     for tensor in tensors_in((batch.inputs, batch.targets)):

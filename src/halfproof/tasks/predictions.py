@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -17,10 +17,13 @@ class Predictions:
     tensors: on the CPU, with a row for each example, or a single row that belongs to the whole
         batch. They must be finite, have FP32's shapes, and be the same when FP32 runs twice.
     nonfinite_cause: says why they are not finite, if the cause lies outside this batch.
+    sketched: more of the outputs, with an item for each example. No verdict depends on them, but a
+        baseline flags a change in them, as it does one in `tensors`.
     """
 
     tensors: Sequence[Tensor]
     nonfinite_cause: str = field(default="", kw_only=True)
+    sketched: Sequence[Any] | Tensor = field(default=(), kw_only=True)
 
     def mismatch(self, low: Self) -> str | None:
         """Why the low precision's predictions cannot be compared with these, which are FP32's."""

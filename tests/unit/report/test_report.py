@@ -1,6 +1,5 @@
 import csv
 import re
-from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,7 @@ from documents import MACHINE, brought, failing, gemm, save, scored, timed
 from gates import HEALTHY
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from markdown_it import MarkdownIt
+from pages import Page, as_github_shows
 
 from halfproof.cli import main
 from halfproof.record.files import load
@@ -16,25 +15,6 @@ from halfproof.report.plots import trends
 from halfproof.report.render import markdown
 
 HOSTILE = "<script>|=1+1"
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.texts = [], [], []
-        self.feed(html)
-        self.text = " ".join(self.texts)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.texts += [data.strip()] * (bool(data.strip()) and self.lasttag != "style")
-
-
-def as_github_shows(text):
-    return Page(MarkdownIt("commonmark").enable(["table", "strikethrough"]).render(text))
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ from unittest.mock import patch
 import pytest
 from documents import save, scored
 from matplotlib.text import Annotation, Text
-from test_report import HOSTILE, Page
+from pages import Page
+from test_report import HOSTILE
 
 from halfproof.baselines.runs import Runs
 from halfproof.record.files import load

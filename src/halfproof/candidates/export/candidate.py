@@ -103,10 +103,20 @@ class Exported(Candidate, ABC):
         here = self._folder.path if self._folder else Path.cwd()
         return self.file.relative_to(here) if self.file.is_relative_to(here) else self.file
 
+    def needed_libraries(self) -> tuple[str, ...]:
+        return (self.runtime,)
+
+    def files(self) -> list[Path]:
+        others = self.weight_files() if self._can_list_weights else []
+        return list(dict.fromkeys([self.file, *others]))
+
     def file_bytes(self) -> int | None:
-        if self.file.suffix.lower() == ".onnx" and not find_spec("onnx"):
-            return None  # OpenVINO runs it without that package
-        return sum(file.stat().st_size for file in {self.file, *self.weight_files()})
+        return sum(file.stat().st_size for file in self.files()) if self._can_list_weights else None
+
+    @property
+    def _can_list_weights(self) -> bool:
+        """An ONNX file takes the onnx package for that, and OpenVINO runs one without it."""
+        return self.file.suffix.lower() != ".onnx" or find_spec("onnx") is not None
 
     def weight_files(self) -> list[Path]:
         """The other files in which it keeps its weights."""

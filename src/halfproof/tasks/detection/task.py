@@ -74,7 +74,9 @@ class Detection(Task):
             [boxes.scores.clip(min=0).sum(), abs(self._over(boxes).corners).sum()]
             for boxes in images
         ]
-        return Detections([torch.tensor(sums, dtype=torch.float64)], images)
+        # In no order of their own, since rounding may swap two boxes whose scores nearly tie.
+        sketched = [(found.scores.sum(), sorted(found.labels)) for found in map(self._over, images)]
+        return Detections([torch.tensor(sums, dtype=torch.float64)], images, sketched=sketched)
 
     def compare(self, fp32: Detections, low: Detections, batch: Batch) -> list[LabelPair | None]:
         if batch.targets is None:

@@ -92,7 +92,8 @@ class Generation(Task):
             ids[row, : len(text.ids)] = torch.tensor(text.ids)
         # The KL only has to be finite. This is NaN where it is not, and 0 elsewhere.
         broken = 0 * torch.tensor([text.sums.kl for text in texts])
-        return _Texts([ids, broken], texts)
+        # The first step's greatest logit shows a change that is too small to alter a text.
+        return _Texts([ids, broken], texts, sketched=peaks(generated.logits[0], batch.size))
 
     def compare(self, fp32: _Texts, low: _Texts, batch: Batch) -> Sequence[Pair]:
         return [

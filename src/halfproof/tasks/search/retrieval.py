@@ -131,7 +131,11 @@ class Retrieval(RankedTask):
                 for target, left_out in zip(targets, excluded, strict=True)
             ]
         return RankedLists(
-            [torch.cat(extremes)], lists, relevances, nonfinite_cause=index.nonfinite_cause
+            [torch.cat(extremes)],
+            lists,
+            relevances,
+            nonfinite_cause=index.nonfinite_cause,
+            sketched=queries,  # they must fit a stored index, however well the search does
         )
 
     def _index(self, model: ModelRunner) -> _Index:
