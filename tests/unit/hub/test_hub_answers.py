@@ -111,6 +111,19 @@ def test_a_failure_names_the_question_and_a_nan_is_seen(finder, tmp_path):
     assert scaled(torch.nan).cause == "nonfinite"
 
 
+def test_without_answers_the_low_precision_is_scored_against_fp32s(tmp_path):
+    def inverted(model):
+        model.qa_outputs.weight.data *= -1
+        return model.bfloat16()
+
+    rows = [row(12, 3, seed=at) for at in range(30)]
+    folder = bert(tmp_path / "model", "ForQuestionAnswering")
+    case = hp.hub_case(folder, write(tmp_path / "dev.jsonl", rows), no_labels=True)
+    result = hp.check_accuracy(case, hp.Candidate("inverted", "bf16", inverted))
+    exact = result.metrics["exact_match"]
+    assert (result.verdict, exact.fp32, exact.value) == ("fail", 1, 0)
+
+
 def test_questions_about_one_passage_become_neighbours(finder, tmp_path):
     rows = [row(6, 1, f"ask w{at}", seed=at % 2) for at in range(4)]
     case = hp.hub_case(finder, write(tmp_path / "dev.jsonl", rows))

@@ -137,6 +137,18 @@ def test_a_nan_that_the_processor_would_drop_fails(detr, photos):
     assert result.changed_examples[0].text.endswith("0.jpg")
 
 
+@pytest.mark.parametrize("no_labels", [False, True])
+def test_boxes_that_move_fail(no_labels, detr, photos, tmp_path):
+    def moved(model):
+        model.bbox_predictor.layers[-1].bias.data += 3
+        return model.bfloat16()
+
+    file = coco_file(tmp_path / "coco.json", piped(detr, photos), {name: name for name in CLASSES})
+    case = hp.hub_case(detr, [photos, file], no_labels=no_labels)
+    result = hp.check_accuracy(case, hp.Candidate("moved", "bf16", moved))
+    assert (result.cause, result.changed) == ("accuracy", 6)
+
+
 def test_a_detector_may_have_a_single_class(photos, tmp_path):
     save_detr(tmp_path, tiny_resnet(), ["table"])
     assert list(hp.check_accuracy(hp.hub_case(tmp_path, photos), "bf16").classes) == ["table"]

@@ -56,6 +56,12 @@ class SpanAnswering(QuestionAnswering):
     def has_targets(self, batch: Batch) -> bool:
         return batch.targets["answers"] is not None
 
+    def labelled(self, batch: Batch, fp32: Predictions) -> Batch:
+        if self.has_targets(batch):
+            return batch
+        answers = super().labelled(replace(batch, targets=None), fp32).targets
+        return replace(batch, targets={**batch.targets, "answers": answers})
+
     def read(self, outputs: Any, batch: Batch) -> Predictions:
         offsets = batch.targets["offsets"]
         starts, ends = (
