@@ -1,5 +1,6 @@
 """Counts multiply-adds by operand dtype. An output's dtype says nothing of how it was computed."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -87,7 +88,8 @@ class Auditor:
 
         One batch of documents may be the whole corpus, which is most of what a search check costs.
         """
-        sample = batch.take(range(min(batch.size, _SAMPLED_EXAMPLES)))
+        parts = math.ceil(batch.size / _SAMPLED_EXAMPLES)
+        sample = batch.take(range(round(batch.size / parts)))
         try:
             found = self.audit(sample)
         except CandidateError:  # it may take only whole batches

@@ -145,7 +145,7 @@ def gather_evidence(
                 evidence.audit.merge(auditor.audit(batch))
                 evidence.workload += workload_of(as_given)
             if number == 0 and first_other_batch is not None:
-                evidence.audit.merge(auditor.audit(first_other_batch))
+                evidence.audit.merge(auditor.audit_by_sample(first_other_batch))
                 evidence.workload += workload_of(first_other_batch)
             after = _predict(task, batch, before, candidate)
             examples = _paired(task, batch, before, after)
@@ -194,7 +194,12 @@ def gather_evidence(
 
 
 def _fingerprint_other_batches(task: Task, fingerprint: Fingerprint) -> Batch | None:
-    """Adds the task's own batches, such as documents, to the fingerprint. Returns the first."""
+    """Adds the task's own batches, such as documents, to the fingerprint.
+
+    Returns the first that the candidate runs.
+    """
+    for batch in task.fp32_batches():
+        fingerprint.add(batch)
     first = None
     for batch in task.other_batches():
         fingerprint.add(batch)

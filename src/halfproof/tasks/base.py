@@ -174,7 +174,7 @@ class Task:
     def other_batches(self) -> Iterable[Batch]:
         """Batches that `run` gives the model besides the case's data, such as documents.
 
-        The data's fingerprint covers all of them, and the audit runs the first.
+        The data's fingerprint covers all of them, and the audit runs a sample of the first.
         """
         return ()
 

@@ -142,6 +142,36 @@ def test_each_side_embeds_the_documents_once_and_with_their_own_call():
     assert [dtype for size, dtype in seen if size == 300] == [torch.float32, torch.float16]
 
 
+def test_a_corpus_in_one_batch_is_not_embedded_again_for_the_audit():
+    sizes = []
+
+    def embed(model, x):
+        sizes.append(len(x))
+        return model(x)
+
+    checked(documents=[DOCUMENTS], document_call=embed)
+    audited, *scored = sorted(sizes)
+    assert (audited <= 32, scored) == (True, [COUNT, COUNT])
+
+
+def test_the_audited_documents_weigh_as_much_as_their_batch():
+    """The 100 queries outnumber the sample, but most of the work is the documents', in FP32."""
+
+    def in_fp32(model, x):
+        return x.float() @ model.project.weight.float()
+
+    result = checked(documents=[DOCUMENTS], queries=QUERIES[:100], document_call=in_fp32)
+    assert result.cause == "not-low-precision"
+    assert result.low_precision_share == pytest.approx(100 / (100 + COUNT), abs=0.01)
+
+
+def test_documents_that_must_stay_in_their_batch_are_audited_whole():
+    def whole(model, x):
+        return model(x).view(COUNT, WIDTH)
+
+    assert checked(documents=[DOCUMENTS], document_call=whole).verdict == "pass"
+
+
 def test_embedding_has_a_bar_wherever_scoring_has_one(capsys):
     configuration = Configuration.of("fp16", mode="cast")
     run_accuracy(case_of(), configuration, 0.01)
@@ -220,8 +250,9 @@ def test_a_candidate_of_your_own():
     assert hp.check_accuracy(case_of(), hp.Candidate("signs", "int8", coarse)).verdict == "fail"
 
 
-def test_the_fingerprint_covers_the_documents_and_their_order_but_not_their_batches():
-    few = {"queries": QUERIES[:4]}
+@pytest.mark.parametrize("fp32_index", [False, True])
+def test_the_fingerprint_covers_the_documents_and_their_order_but_not_their_batches(fp32_index):
+    few = {"queries": QUERIES[:4], "fp32_index": fp32_index}
     usual, rebatched, *others = (
         checked(documents=documents, **few).data_fingerprint
         for documents in (DOCUMENTS, DOCUMENTS.split(7), DOCUMENTS.flip(0), DOCUMENTS[:-1])
