@@ -296,13 +296,29 @@ def test_a_result_that_cancels_may_keep_some_noise_but_not_be_wrong():
 
 def test_a_reference_that_is_exact_by_luck_fails_no_healthy_kernel():
     def inputs(width):
-        return torch.randn(width), torch.randn(width), torch.randn(width)
+        a, b, total = torch.randn(3, width)
+        return a, b, total / 20 - a - b
 
     kernel = hp.Kernel(
         "sum", lambda a, b, c: a + (b + c), lambda a, b, c: a + b + c, inputs, {"width": 64}
     )
-    trials = (replace(kernel, seed=seed, backward=False).only({"width": 1}) for seed in range(100))
+    trials = (replace(kernel, seed=seed, backward=False).only({"width": 1}) for seed in range(30))
     assert "fail" not in {hp.check_op(trial, "bf16").verdict for trial in trials}
+
+
+def test_attention_passes_where_its_gradients_underflow_or_have_few_rows():
+    def inputs(queries, keys):
+        return torch.randn(1, 2, queries, 32), *torch.randn(2, 1, 2, keys, 32)
+
+    def reference(query, key, value):
+        weights = (query @ key.mT / 32**0.5).softmax(-1, dtype=torch.float32)
+        return weights.to(value.dtype) @ value
+
+    sizes = {"queries": 256, "keys": 256}
+    kernel = hp.Kernel("attention", F.scaled_dot_product_attention, reference, inputs, sizes)
+    assert hp.check_op(kernel.only({}, scale=0.003), "fp16").verdict != "fail"
+    few = (replace(kernel, sizes={"queries": 1, "keys": 2}, seed=seed) for seed in range(20))
+    assert "fail" not in {hp.check_op(each.only({}), "bf16").verdict for each in few}
 
 
 def test_notes_say_what_the_reference_could_not_judge():

@@ -70,6 +70,11 @@ class Inputs:
         arguments = map_tensors(lambda tensor: tensor.detach().to(device), tuple(made))
         return cls(kernel, variation, arguments, dtype, device).scaled(variation.scale)
 
+    def redrawn(self, draw: int) -> Self:
+        """Other values for the same trial."""
+        kernel = replace(self.kernel, seed=_seed(self.kernel, self.variation, f"draw {draw}"))
+        return self.make(kernel, self.variation, self.dtype, self.device)
+
     def scaled(self, scale: float) -> Self:
         """These inputs with all floats but the constants multiplied, and all rounded again."""
 

@@ -64,7 +64,7 @@ class _Check:
 
     def run(self, budget: Budget) -> OpOutcome:
         costs = Costs(self.kernel, self.dtype)
-        if refusal := costs.refusal([self.kernel.given, self.first], budget, self.device):
+        if refusal := costs.refusal([self.kernel.given], budget, self.device):
             return refusal, {}
         planned = self._planned()
         if refusal := costs.refusal(planned, budget, self.device):

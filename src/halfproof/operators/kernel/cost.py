@@ -22,8 +22,10 @@ from halfproof.tensors import is_dense, tensors_in
 
 # What a whole trial takes on one core of a CPU that emulates the precision, for each element that
 # the reference writes in float64 and for each of its multiply-adds.
-_SECONDS_AN_ELEMENT = 3e-8
-_SECONDS_A_MULTIPLY_ADD = 2e-9
+_SECONDS_AN_ELEMENT = 1.5e-8
+_SECONDS_A_MULTIPLY_ADD = 1e-9
+# Planning the trials and proving that the first could fail take as long as this many more.
+_EXTRA_TRIALS = 3
 # A trial holds the reference's working memory, and beside it the results of every other call.
 _PEAKS_HELD = 2
 
@@ -41,7 +43,7 @@ class Costs:
     ) -> Outcome | None:
         """Why these trials would not fit the budget, or None if they would."""
         given = self._kernel.given
-        seconds = 0.0
+        seconds = _EXTRA_TRIALS * self._count(given).seconds
         for trial in trials:
             is_smaller = all(size <= given.sizes[name] for name, size in trial.sizes.items())
             counted = self._count(given if is_smaller else trial)

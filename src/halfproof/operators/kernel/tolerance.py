@@ -20,10 +20,10 @@ from halfproof.operators.tolerance import FP32_ERROR
 LIMIT = 3
 
 # On a few values the reference can be nearly exact by luck. So before a kernel fails, the reference
-# is run on inputs that are up to 8% smaller, which round differently, and its worst error counts.
-_RESCALINGS = [1 - step / 211 for step in range(1, 17)]
+# is run on this many other inputs of the same sizes, and its worst error counts.
+_RETRIES = 32
 # After this many, a kernel that is still this many times over the limit has no need of the rest.
-_FIRST_RESCALINGS = 3
+_FIRST_RETRIES = 4
 _FAR_OVER = 10
 
 # Terms can cancel, as in softmax's gradient at width 1, and leave nothing to measure an error by.
@@ -96,8 +96,8 @@ class Tolerance:
     def __init__(self, inputs: Inputs, usual: Mapping[str, Size]) -> None:
         self._inputs = inputs
         self._usual = usual
-        self._rescalings = _rescaled_errors(inputs)
-        self._first_rescalings = islice(self._rescalings, _FIRST_RESCALINGS)
+        self._retries = _errors_on_other_inputs(inputs)
+        self._first_retries = islice(self._retries, _FIRST_RETRIES)
         self.exact = inputs.call_in_float64()
         self.sizes = true_sizes(self.exact)
 
@@ -119,9 +119,9 @@ class Tolerance:
         """How many times the reference's own error these errors of the named result are."""
         size = Size.of(errors)
         if size.is_finite and self._excess(name, size).ratio > LIMIT:
-            self._widen(self._first_rescalings)
+            self._widen(self._first_retries)
             if LIMIT < self._excess(name, size).ratio < LIMIT * _FAR_OVER:
-                self._widen(self._rescalings)
+                self._widen(self._retries)
         return self._excess(name, size)
 
     def _excess(self, name: str, size: Size) -> Excess:
@@ -138,8 +138,11 @@ class Tolerance:
     def _least_error(self, name: str) -> Size:
         """What a result may be off by even if the reference is exact: about one rounding."""
         limits = torch.finfo(self._inputs.dtype)
-        # Half of FP16's smallest step. In the wider types a kernel may flush subnormals to zero.
-        underflow = max(limits.tiny * limits.eps / 2, torch.finfo(torch.float32).tiny)
+        # A kernel may flush subnormals to zero. But FP16's are ordinary values, such as a large
+        # softmax's, and lose their digits only when the inputs are made small.
+        underflow = limits.tiny
+        if self._inputs.dtype == torch.float16 and self._inputs.variation.scale >= 1:
+            underflow *= limits.eps / 2
         if not self.exact.tensors[name].is_floating_point():
             return Size(underflow, underflow, underflow)
         # Larger inputs give exp larger arguments, and FP32 knows those less exactly.
@@ -155,11 +158,15 @@ class Tolerance:
         return Size(*(max(rounding * own, share * typical, underflow) for own, typical in parts))
 
 
-def _rescaled_errors(inputs: Inputs) -> Iterator[dict[str, Size]]:
-    for scale in _RESCALINGS:
-        rescaled = inputs.scaled(scale)
+def _errors_on_other_inputs(inputs: Inputs) -> Iterator[dict[str, Size]]:
+    """The reference's errors on new values, in turn with the same values made up to 8% smaller.
+
+    Those round differently, and yet keep any ill conditioning, which new values would lose.
+    """
+    for retry in range(1, _RETRIES + 1):
         try:
-            errors = _errors(rescaled.call_reference(inputs.dtype), rescaled.call_in_float64())
+            other = inputs.redrawn(retry) if retry % 2 else inputs.scaled(1 - retry / 421)
+            errors = _errors(other.call_reference(inputs.dtype), other.call_in_float64())
         except NoReferenceError:  # it may check its inputs, and refuse these
             continue
         yield errors
