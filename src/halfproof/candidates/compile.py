@@ -36,7 +36,7 @@ class Compile(Native):
         # Copies of a model share their code, and with it torch's limit on recompiling.
         torch.compiler.reset()
         prepared = super().prepare(model, device)
-        return prepared.wrapped_in(partial(_only_if_compiled, _graphs_so_far()))
+        return prepared.wrapped_in(partial(_only_if_compiled, graphs_so_far()))
 
 
 def _only_if_compiled(graphs_before: int, inner: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def _only_if_compiled(graphs_before: int, inner: Forward, /, *args: Any, **kwarg
     finally:
         config.fail_on_recompile_limit_hit = before
     # The audit watches operators through a dispatch mode, and asks for the eager code.
-    if _graphs_so_far() == graphs_before and not is_in_torch_dispatch_mode():
+    if graphs_so_far() == graphs_before and not is_in_torch_dispatch_mode():
         raise NotCompiledError(
             "torch.compile compiled nothing, so the model ran eagerly. If its call does not reach "
             "forward, compile the method that it does use, in an hp.Candidate."
@@ -63,5 +63,5 @@ def _only_if_compiled(graphs_before: int, inner: Forward, /, *args: Any, **kwarg
     return outputs
 
 
-def _graphs_so_far() -> int:
+def graphs_so_far() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -66,7 +66,7 @@ def check_op(
             except RuntimeError as error:
                 outcome = Outcome(Cause.ERROR, f"it raised {error}")
     if isinstance(op, Kernel):
-        evidence["shape"] = dict(op.given.sizes)
+        evidence["shape"] = dict(op.first.sizes)
     elif isinstance(op, Matmul):
         warnings = tuple(warnings_for(op, precision, configuration.device_type))
         evidence |= {"shape": op.to_dict(), "warnings": warnings}

@@ -1,6 +1,8 @@
 import json
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -22,6 +24,10 @@ def clock(monkeypatch):
     return Clock().install(monkeypatch)
 
 
+def vector(width):
+    return (torch.randn(width),)
+
+
 def taking(clock, forward, backward):
     """A function that doubles its input, and takes that many seconds each way."""
 
@@ -39,9 +45,13 @@ def taking(clock, forward, backward):
 
 @pytest.fixture
 def kernel(clock, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda reference: taking(clock, 0.02, 0.04))
+    def compile(reference):
+        torch._dynamo.utils.counters["stats"]["unique_graphs"] += 1
+        return taking(clock, 0.02, 0.04)
+
+    monkeypatch.setattr(torch, "compile", compile)
     mine, eager = taking(clock, 0.01, 0.03), taking(clock, 0.04, 0.08)
-    return hp.Kernel("double", mine, eager, lambda width: (torch.randn(width),), {"width": [8]})
+    return hp.Kernel("double", mine, eager, vector, {"width": [8]})
 
 
 def test_it_is_timed_each_way_against_each_form_of_the_reference(kernel):
@@ -81,6 +91,9 @@ def test_a_limit_is_not_met_against_a_reference_that_does_not_compile(kernel, mo
     assert hp.check_op(kernel, "bf16", min_speedup=1.1).cause == "unmeasured"
     assert hp.check_op(kernel, "bf16", min_speedup=9).cause == "slow"
 
+    monkeypatch.setattr(torch, "compile", lambda reference: reference)  # as when it is disabled
+    assert hp.check_op(kernel, "bf16", min_speedup=1.1).cause == "unmeasured"
+
 
 def test_a_wrong_kernel_is_not_timed_and_an_emulated_one_is_not_judged(kernel, clock, monkeypatch):
     wrong = hp.check_op(replace(kernel, function=torch.neg), "bf16", timed=True)
@@ -100,6 +113,18 @@ def test_a_kernel_that_works_in_place_is_timed_on_the_same_values_each_time(kern
 
     assert hp.check_op(replace(kernel, function=in_place, in_place=[0]), "bf16", timed=True)
     assert set(seen[-20:]) == {seen[0]}
+
+
+@pytest.mark.slow
+def test_a_kernel_may_be_its_reference_compiled(clock, monkeypatch):
+    def reference(x):
+        return 2 * x
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    monkeypatch.setattr("halfproof.hardware.device.clock", count(0, 0.01).__next__)
+    kernel = hp.Kernel("double", torch.compile(reference), reference, vector, {"width": [8]})
+    result = hp.check_op(kernel, "bf16", min_speedup=0.5)
+    assert (result.verdict, len(result.speedups)) == ("pass", 4)
 
 
 @pytest.mark.slow

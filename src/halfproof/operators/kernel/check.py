@@ -11,7 +11,7 @@ from halfproof.errors import UsageError
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators.budget import Budget
 from halfproof.operators.compiling import always_compiled
-from halfproof.operators.kernel.calls import GRADIENT, Inputs, NoReferenceError
+from halfproof.operators.kernel.calls import Inputs, NoReferenceError
 from halfproof.operators.kernel.cost import Costs
 from halfproof.operators.kernel.kernel import Kernel
 from halfproof.operators.kernel.speed import time_kernel
@@ -49,17 +49,13 @@ def check_kernel(
 
 
 class _Check:
-    """One kernel's trials at one precision.
-
-    The first is at the given sizes. That one must run, and must be able to fail.
-    """
+    """One kernel's trials at one precision."""
 
     def __init__(self, kernel: Kernel, configuration: Configuration) -> None:
         self.kernel = kernel
         self.precision = configuration.precision
         self.dtype = DTYPES[configuration.precision]
         self.device = torch.device(configuration.device)
-        self.first = kernel.variation or kernel.given
         self._usual_sizes: dict[float, dict[str, Size]] = {}
 
     def run(self, budget: Budget) -> OpOutcome:
@@ -110,8 +106,9 @@ class _Check:
         return self._usual_sizes[scale]
 
     def _first_trial(self) -> Trial:
-        usual = self._usual(self.first.scale)
-        return _with_no_declining(run_trial(self._inputs(self.first), usual, prove=True))
+        first = self.kernel.first
+        trial = run_trial(self._inputs(first), self._usual(first.scale), prove=True)
+        return _with_no_declining(trial)
 
     def _trial(self, variation: Variation) -> Trial:
         try:
@@ -153,8 +150,8 @@ def _with_no_declining(trial: Trial) -> Trial:
     if trial.fault or not trial.declined:
         return trial
     reason = f"it raised {trial.declined}"
-    if trial.errors and not any(name.startswith(GRADIENT) for name in trial.errors):
-        reason += "\nIts first call ran. If it has no backward pass, pass backward=False."
+    if trial.declined_only_gradients:
+        reason += "\nIt ran without gradients. If it has no backward pass, pass backward=False."
     return replace(trial, fault=Outcome(Cause.ERROR, reason), declined=None)
 
 
@@ -192,8 +189,8 @@ def _evidence(kernel: Kernel, trials: Sequence[Trial]) -> dict[str, Any]:
         for name, worst in trial.errors.items():
             errors[name] = max(errors.get(name, worst), worst, key=lambda each: each.ratio or 0)
         if trial.declined:
-            why = f"with gradients, {trial.declined}" if trial.errors else trial.declined
-            declined.setdefault(why, []).append(trial.variation)
+            when = "with gradients, " if trial.declined_only_gradients else ""
+            declined.setdefault(when + trial.declined, []).append(trial.variation)
         if trial.left_out:
             left_out.setdefault(trial.left_out, []).append(trial.variation)
 

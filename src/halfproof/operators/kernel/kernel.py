@@ -80,6 +80,11 @@ class Kernel:
         sizes = self.sizes.items()
         return Variation({name: size if isinstance(size, int) else size[0] for name, size in sizes})
 
+    @property
+    def first(self) -> Variation:
+        """The trial that must run and must be able to fail, and whose sizes are timed."""
+        return self.variation or self.given
+
     def only(
         self,
         sizes: Mapping[str, int],

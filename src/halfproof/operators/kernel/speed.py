@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfproof.candidates.compile import NotCompiledError, graphs_so_far
 from halfproof.candidates.configuration import Configuration
 from halfproof.hardware.machine import DTYPES
 from halfproof.operators.caching_allocator import caching_allocator
@@ -26,7 +28,7 @@ def time_kernel(
 ) -> OpOutcome:
     """Benchmarks it at the given sizes. `min_speedup` must hold in every one of the benchmarks."""
     device = torch.device(configuration.device)
-    inputs = Inputs.make(kernel, kernel.given, DTYPES[configuration.precision], device)
+    inputs = Inputs.make(kernel, kernel.first, DTYPES[configuration.precision], device)
     passes = {"forward": False}
     if inputs.call_reference(inputs.dtype).gradients:
         passes["forward and backward"] = True
@@ -34,20 +36,18 @@ def time_kernel(
 
     benchmarks: dict[str, OpOutcome] = {}
     untimed = {}
-    with always_compiled(), caching_allocator(device) as warnings:
-        for form in kernel.timed_against:
-            reference = torch.compile(kernel.reference) if form == "compiled" else kernel.reference
-            for name, backward in passes.items():
-                with torch.set_grad_enabled(backward):
-                    try:
-                        baseline = _timed_call(reference, inputs, backward)
-                    except Exception as error:  # as when there is no C++ compiler
-                        cause = str(error).strip().partition("\n")[0]
-                        untimed[form] = f"the {form} reference is not timed: {cause}"
-                        continue
-                    candidate = _timed_call(kernel.function, inputs, backward)
-                    pairs = benchmark_kernels(baseline, candidate, device, seconds)
-                    benchmarks[f"{name} over {form}"] = judge_pairs(pairs, min_speedup)
+    with caching_allocator(device) as warnings:
+        for form, (name, backward) in product(kernel.timed_against, passes.items()):
+            with always_compiled(), torch.set_grad_enabled(backward):
+                try:
+                    baseline = _baseline_call(form, inputs, backward)
+                except Exception as error:  # as when there is no C++ compiler
+                    cause = str(error).strip().partition("\n")[0]
+                    untimed[form] = f"the {form} reference is not timed: {cause}"
+                    continue
+                candidate = _timed_call(kernel.function, inputs, backward)
+                pairs = benchmark_kernels(baseline, candidate, device, seconds)
+                benchmarks[f"{name} over {form}"] = judge_pairs(pairs, min_speedup)
 
     speedups = {name: evidence["speedup"] for name, (_, evidence) in benchmarks.items()}
     evidence = {"speedups": speedups, "warnings": (*warnings, *untimed.values())}
@@ -73,6 +73,17 @@ def _outcome(
     deciding = [name for name, outcome in outcomes.items() if outcome.verdict == verdict]
     name = min(deciding, key=lambda each: benchmarks[each][1]["speedup"].value)
     return replace(outcomes[name], reason=f"for {name}, {outcomes[name].reason}")
+
+
+def _baseline_call(form: str, inputs: Inputs, backward: bool) -> Call:
+    reference = inputs.kernel.reference
+    if form == "eager":
+        return _timed_call(reference, inputs, backward)
+    graphs_before = graphs_so_far()
+    call = _timed_call(torch.compile(reference), inputs, backward)
+    if graphs_so_far() == graphs_before:
+        raise NotCompiledError("torch.compile compiled nothing, and ran it eagerly.")
+    return call
 
 
 def _timed_call(function: Callable[..., Any], inputs: Inputs, backward: bool) -> Call:

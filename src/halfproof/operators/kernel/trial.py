@@ -23,7 +23,7 @@ class Trial:
     """What one variation showed.
 
     errors: of each result that was compared.
-    declined: what the kernel raised. If there are errors too, it raised only with gradients on.
+    declined: what the kernel raised.
     left_out: why the reference could not judge it, or its gradients.
     allowed: the most that any result could have been off by, as a share of its size.
     blind: the results for which zeros would have passed.
@@ -33,6 +33,7 @@ class Trial:
     fault: Outcome | None = None
     errors: dict[str, Worst] = field(default_factory=dict)
     declined: str | None = None
+    declined_only_gradients: bool = False
     left_out: str | None = None
     allowed: float = 0.0
     blind: list[str] = field(default_factory=list)
@@ -82,6 +83,7 @@ def _call_twice(inputs: Inputs, trial: Trial) -> dict[bool, tuple[Results, Resul
                 ) from error
             message = str(error).strip().partition("\n")[0]
             trial.declined = f"{type(error).__name__}: {message}".removesuffix(": ")
+            trial.declined_only_gradients = backward
             if results:  # what it did answer must still be right
                 calls[backward] = results[0], results[0]
             break
