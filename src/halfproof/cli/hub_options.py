@@ -52,7 +52,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "rename the model's labels or the file's; MISC=O drops a type",
     },
     "batch_size": _COUNT
-    | {"help": "examples in a batch; default: 256 tokens of text, 8 prompts or images, or 1 clip"},
+    | {
+        "help": "examples in a batch; default: 256 tokens of text, 8 prompts, 8 images to "
+        "classify, 1 image to detect in, or 1 clip"
+    },
     "max_length": _COUNT | {"help": "tokens that the model sees at once; default: by the task"},
     "max_prompts": _COUNT | {"help": "how many prompts to generate from; default: 64"},
     "max_new_tokens": _COUNT | {"help": "tokens to generate for each prompt; default: 64"},

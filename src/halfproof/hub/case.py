@@ -37,7 +37,8 @@ def hub_case(
     task: the job to judge. By default it follows from the model's configuration, and for a causal
         language model it is "perplexity". Its other job is "generation".
     label_map: renames the model's labels or the data's. `{"MISC": "O"}` drops a type.
-    batch_size: by default, as many texts as fill 256 tokens, 8 prompts or images, or 1 clip.
+    batch_size: by default, as many texts as fill 256 tokens, 8 prompts, 8 images to classify, 1
+        image to detect in, or 1 clip.
     max_length: the tokens that the model sees at once.
     options: documents, qrels, fp32_index, no_labels, max_new_tokens, max_kl and max_prompts; and
         for reading files, format, token_column, tag_column, tag_names, text_column, query_column,

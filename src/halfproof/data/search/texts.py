@@ -47,7 +47,8 @@ def read_queries(source: Source, needs_ids: bool) -> list[SearchText]:
 
 def read_documents(source: Source, needs_ids: bool) -> list[SearchText]:
     """Reads a corpus. A title goes before its text, as in BEIR, unless a column is chosen."""
-    source = replace(source, options=replace(source.options, slice_column=None))  # it is queries'
+    # Only queries are sliced, so a corpus need not have that column.
+    source = replace(source, options=replace(source.options, slice_column=None))
     return _read(source, DOCUMENT, DOCUMENT_ID, source.options.document_column, needs_ids)
 
 
