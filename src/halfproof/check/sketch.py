@@ -6,9 +6,11 @@ examples replace only a few of it. Random projections keep the distance between 
 Reports get uploaded, so a sketch must not give away an input or an output. Ids and text are hashed
 before they are projected. Each example's tag and projections are then drawn from a secret that is
 not stored: a digest of its input and of the next three in the sample. Even with the model in hand,
-a guess at one input can be tested only together with guesses at three others.
+a guess at one input can be tested only together with guesses at three others. The other numbers
+are rounded to a power of two, which leaves too few bits to test a guess with.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,12 +21,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from halfproof.arrays import from_numpy
 from halfproof.identity.digests import digest_of
 from halfproof.identity.inputs import input_keys
-from halfproof.record.sketch import PROJECTIONS, Sketch, SketchedOutput, packed
+from halfproof.record.sketch import HASHED, PROJECTIONS, Sketch, SketchedOutput, packed
 from halfproof.record.sources import Workload
 from halfproof.stats.metric import Floats
 from halfproof.tasks.base import MetricPredictions
@@ -39,8 +42,9 @@ SAMPLE = 40
 _KEYS_IN_A_SECRET = 4
 _WIDTH = 64  # what each output of an example is folded to, until the sample is known
 _MOST_FLOAT_OUTPUTS = 3  # each has its own scale, and any more share these
-_EXACT = "exact"  # the name of the output that stands for all ids and text
+_MIXERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # from SplitMix64
 _HIGHEST_MASK = -900
+_LARGEST_FRACTIONAL = 2**23  # past this, FP32 has only whole numbers
 _LARGEST = 1e30  # so that sums stay within FP32's range
 
 
@@ -54,6 +58,7 @@ class _Folded(NamedTuple):
 
 @dataclass(frozen=True)
 class _Sampled:
+    rank: tuple[bytes, int]  # of an input's copies, the lowest is kept, in whatever order they come
     position: int
     layout: bytes  # a digest of what, besides its input and the model, may change its outputs
     fp32: _Folded
@@ -81,15 +86,20 @@ class Sketcher:
         batch_digest = _digest(*known)
         self._batches += int.from_bytes(batch_digest)
 
-        found = [(key, row) for row, key in enumerate(known) if positions[row] is not None]
-        lowest = set(sorted({*self._sample, *(key for key, _ in found)})[:SAMPLE])
-        rows = {key: row for key, row in found if key in lowest and key not in self._sample}
-        if not rows:
+        scored = [(row, at) for row, at in enumerate(positions[: len(known)]) if at is not None]
+        lowest = set(sorted({*self._sample, *(known[row] for row, _ in scored)})[:SAMPLE])
+        sampled = [(row, at) for row, at in scored if known[row] in lowest]
+        if not sampled:
             return
-        padded = list(example_digests(Batch(from_numpy(batch.inputs), batch.targets)))
-        for key, row in rows.items():
+        padded = _padded_digests(batch)
+        if len(padded) != examples:
+            padded = [batch_digest] * examples
+        for row, position in sampled:
+            rank = padded[row] + batch_digest, position
+            if known[row] in self._sample and self._sample[known[row]].rank < rank:
+                continue
+            layout = [self._shared, padded[row]]
             own = _outputs_of(fp32, row, examples)
-            layout = [self._shared, padded[row] if len(padded) == examples else batch_digest]
             if own:
                 before, after = _folded(own), _folded(_outputs_of(low, row, examples))
             else:  # the model gives one answer for the whole batch
@@ -97,7 +107,7 @@ class Sketcher:
                 layout.append(batch_digest)
             # In a batch of one, what belongs to the batch cannot be told from the example's own.
             layout.append(repr((before.lengths, examples == 1)).encode())
-            self._sample[key] = _Sampled(positions[row] or 0, _digest(*layout), before, after)
+            self._sample[known[row]] = _Sampled(rank, position, _digest(*layout), before, after)
         self._sample = {key: self._sample[key] for key in lowest}
 
     def merge(self, other: Self) -> None:
@@ -105,7 +115,7 @@ class Sketcher:
         self._batches += other._batches
         for key, theirs in other._sample.items():
             ours = self._sample.get(key, theirs)
-            self._sample[key] = min(ours, theirs, key=lambda each: each.position)
+            self._sample[key] = min(ours, theirs, key=lambda each: each.rank)
 
     def sketch(self, data: Fingerprint) -> Sketch | None:
         """None if no example's input could be read, as a sparse tensor cannot."""
@@ -131,9 +141,12 @@ def workload_of(audited: Batch, measured: Sequence[Batch] = ()) -> Workload:
     parts = []
     for batch in audited, *measured:
         keys = (key or b"" for key in input_keys(batch))
-        padded = example_digests(Batch(from_numpy(batch.inputs), batch.targets))
-        parts.append(_digest(*sorted(map(_digest, keys, padded))))
+        parts.append(_digest(*sorted(map(_digest, keys, _padded_digests(batch)))))
     return Workload(audited.size, int.from_bytes(_digest(*parts)[:2]))
+
+
+def _padded_digests(batch: Batch) -> list[bytes]:
+    return list(example_digests(Batch(from_numpy(batch.inputs), batch.targets)))
 
 
 def _known_keys(batch: Batch, keys: Sequence[bytes | None], examples: int) -> list[bytes]:
@@ -146,7 +159,7 @@ def _known_keys(batch: Batch, keys: Sequence[bytes | None], examples: int) -> li
     if len(keys) != examples:  # the inputs' first dimension is not the batch
         return [_digest(whole, row.to_bytes(8)) for row in range(examples)]
     # Inputs that are only categories have no key, since their repeats are no copies.
-    return [key or digest for key, digest in zip(keys, example_digests(batch), strict=True)]
+    return [key or digest for key, digest in zip(keys, _padded_digests(batch), strict=False)]
 
 
 def _outputs_of(predictions: Predictions, row: int, examples: int) -> list[Any]:
@@ -170,27 +183,40 @@ def _unpadded(row: Tensor) -> Tensor:
 
 def _folded(outputs: Sequence[Any]) -> _Folded:
     floats = defaultdict(list)
-    exact = []
+    ids = defaultdict(list)
+    texts = []
     lengths = []
     for name, leaf in _leaves((), tuple(outputs)):
         if isinstance(leaf, np.ndarray):
             lengths.append(leaf.size)
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f":
-            floats[name].append(leaf.ravel())
+            (floats if leaf.dtype.kind == "f" else ids)[name].append(leaf.ravel())
         else:
-            exact.append((name, leaf.tolist() if isinstance(leaf, np.ndarray) else leaf))
+            texts.append((name, leaf))
 
-    folded: dict[str, Floats] = {}
+    folded: dict[str, Floats] = defaultdict(lambda: np.zeros(_WIDTH))
     fractional = set()
     for rank, arrays in enumerate(floats.values()):
-        values = _without_masks(np.concatenate(arrays))
+        values = _without_masks(np.concatenate(arrays, dtype=np.float64))
         part = str(rank % _MOST_FLOAT_OUTPUTS)
-        folded[part] = folded.get(part, np.zeros(_WIDTH)) + _count_sketch(values, rank)
-        if (values != values.round()).any():
+        folded[part] += _count_sketch(values, rank)
+        if ((values != values.round()) | (abs(values) > _LARGEST_FRACTIONAL)).any():
             fractional.add(part)
-    if exact:
-        folded[_EXACT] = _random_numbers(ascii(exact).encode(), _WIDTH)
-    return _Folded(folded, fractional, lengths)
+    # Each array of ids weighs about as much as all the text, however long it is.
+    for name, arrays in ids.items():
+        hashes = _hashed(np.concatenate(arrays), seed=ascii(name).encode())
+        folded[HASHED] += _count_sketch(hashes, 0) * (_WIDTH / max(len(hashes), 1)) ** 0.5
+    if texts:
+        folded[HASHED] += _random_numbers(ascii(texts).encode(), _WIDTH)
+    return _Folded(dict(folded), fractional, lengths)
+
+
+def _hashed(ids: NDArray[Any], seed: bytes) -> Floats:
+    """A random number for each id in its place, so a mask with a few other pixels stays near."""
+    drawn = np.frombuffer(shake_256(seed).digest(8 * len(ids)), "<u8")
+    mixed = ids.astype(np.uint64) ^ drawn
+    for multiplier in _MIXERS:
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * multiplier
+    return _standardised(mixed / 2.0**64)
 
 
 def _leaves(name: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -221,7 +247,7 @@ def _leaves(name: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...]
 
 def _without_masks(values: Floats) -> Floats:
     """With 0 for each mask, such as -1e9, beside which no change in the others would show."""
-    values = np.where(np.abs(values) < _LARGEST, values, 0).astype(np.float64)
+    values = np.where(np.abs(values) < _LARGEST, values, 0)
     is_low = values <= _HIGHEST_MASK
     if is_low.any():
         values[is_low & masks_in(torch.from_numpy(values)[None])[0].numpy()] = 0
@@ -241,8 +267,6 @@ def _sketched(name: str, sample: Sequence[_Sampled], secrets: Sequence[bytes]) -
     low = np.array([each.low.outputs.get(name, absent) for each in sample])
     errors = np.linalg.norm(low - fp32, axis=1)
     spread = np.linalg.norm(fp32 - fp32.mean(0), axis=1).mean()
-    if name == _EXACT:  # a distance between two hashes could be used to test a guess at them
-        errors, spread = np.sign(errors), 1.0
 
     projections = []
     for values, secret in zip(fp32, secrets, strict=True):
@@ -250,16 +274,24 @@ def _sketched(name: str, sample: Sequence[_Sampled], secrets: Sequence[bytes]) -
         projections += list(directions.reshape(PROJECTIONS, _WIDTH) @ values / PROJECTIONS**0.5)
     return SketchedOutput(
         is_discrete=not any(name in each.fp32.fractional for each in sample),
-        spread=float(f"{spread:.3g}"),
+        spread=_roughly(spread),
         fp32=packed(projections),
-        errors=packed(list(errors)),
+        errors=packed(list(map(_roughly, errors))),
     )
 
 
+def _roughly(distance: float) -> float:
+    return 2.0 ** round(math.log2(distance)) if distance else 0.0
+
+
 def _random_numbers(seed: bytes, count: int) -> Floats:
-    """Uniform, with a mean of 0 and a variance of 1. NumPy's own could change with its version."""
-    drawn = np.frombuffer(shake_256(seed).digest(2 * count), "<u2")
-    return ((drawn + 0.5) / 2**16 - 0.5) * 12**0.5
+    """They come from a hash, since NumPy's own could change with its version."""
+    return _standardised(np.frombuffer(shake_256(seed).digest(4 * count), "<u4") / 2**32)
+
+
+def _standardised(uniform: Floats) -> Floats:
+    """Numbers from 0 to 1, moved to a mean of 0 and a variance of 1."""
+    return (uniform - 0.5) * 12**0.5
 
 
 def _digest(*parts: bytes) -> bytes:

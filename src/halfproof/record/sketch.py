@@ -13,6 +13,7 @@ from typing import Annotated
 from halfproof.record.fields import About, Boolean, Count, Finite
 
 PROJECTIONS = 4  # of each output of each example
+HASHED = "hashed"  # the name of the output that stands for all ids and text
 _FLOAT_BYTES = 4
 
 
@@ -21,9 +22,9 @@ class SketchedOutput:
     """One of the model's outputs. Its numbers are little-endian FP32, in base64."""
 
     is_discrete: Annotated[Boolean, About("Whether it is labels, ids or text.")]
-    spread: Annotated[Finite, About("How far FP32's outputs lie from their mean, on average.")]
+    spread: Annotated[Finite, About("Roughly how far FP32's outputs lie from their mean.")]
     fp32: Annotated[str, About("For each example, four random projections of FP32's output.")]
-    errors: Annotated[str, About("For each example, how far the candidate's is from that.")]
+    errors: Annotated[str, About("For each example, roughly how far the candidate's is from that.")]
 
     def projections(self) -> list[Sequence[float]]:
         numbers = unpacked(self.fp32)

@@ -61,7 +61,8 @@ def _figures_of_kind(row: Row) -> Iterator[tuple[str, str | float | None]]:
                 yield name, getattr(row, name)
             for direction, worst in row.errors.items():
                 yield f"{direction}.ulps", worst.ulps
-            groups = {"speedup": row.speedup, "nhwc_speedup": row.nhwc_speedup}
+                yield f"{direction}.ratio", worst.ratio
+            groups = {"speedup": row.speedup, "nhwc_speedup": row.nhwc_speedup, **row.speedups}
     for group, parts in groups.items():
         if parts is None:
             continue

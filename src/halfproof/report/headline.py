@@ -18,6 +18,7 @@ from halfproof.record.rows import (
 from halfproof.record.verdicts import Cause, Verdict
 from halfproof.report.advice import headline
 
+_OF_TIMING = (Cause.SLOW, Cause.NOISY, Cause.UNMEASURED)
 _WHY: dict[Cause | None, str] = {
     Cause.NOT_TIMED: "timing is off",
     Cause.UNAVAILABLE: "a backend or an operator cannot run here",
@@ -106,7 +107,7 @@ def _speed_checks(rows: Sequence[Row]) -> list[Row]:
 
 
 def _reached_timing(row: Row) -> bool:
-    stopped_there = row.verdict == Verdict.SKIPPED or row.cause in (Cause.SLOW, Cause.NOISY)
+    stopped_there = row.verdict == Verdict.SKIPPED or row.cause in _OF_TIMING
     return isinstance(row, OpResult) and bool(row.errors) and stopped_there
 
 

@@ -34,7 +34,9 @@ def terminal(document: Document, report: str = "", *, each_operator: bool = Fals
         blocks += map(terminal_table, operators.details(ops))
         blocks.append(terminal_lines(operators.notes(ops)))
     else:
-        blocks += map(terminal_table, operators.details([op for op in ops if op.rivals]))
+        blocks += map(
+            terminal_table, operators.details([op for op in ops if op.rivals or op.speedups])
+        )
         remarks = capped(remarks, _MOST_REMARKS)
     if ops:
         blocks += [terminal_table(operators.overview(ops)), terminal_lines(remarks)]

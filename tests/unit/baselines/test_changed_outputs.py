@@ -200,6 +200,25 @@ def test_one_label_may_be_a_near_tie_but_two_are_not(tipped, is_flagged):
     assert ("another answer for example 0" in str(found.notes)) != is_flagged
 
 
+@pytest.mark.parametrize(("pixels", "is_flagged"), [(2, False), (2000, True)])
+def test_a_few_pixels_of_each_mask_may_tip(pixels, is_flagged):
+    def case(count):
+        def masks(scores):
+            return (scores[:, :1] > torch.linspace(-1, 1, 100_000)) ^ (
+                torch.arange(100_000) < count
+            )
+
+        return hp.Case("masks", Net(masks), [(X[:8], None)], hp.Outputs())
+
+    assert bool(messages(checked(case(0)), checked(case(pixels)))) == is_flagged
+
+
+def test_copies_of_an_input_with_other_padding_may_come_in_any_order():
+    batches = [(F.pad(IDS[:20], (0, padding)), None) for padding in (0, 3)]
+    old, new = (hp.Case("twice", Net(), data, hp.Outputs()) for data in (batches, batches[::-1]))
+    assert not messages(checked(old), checked(new))
+
+
 def noisy(seed, size):
     """A candidate whose errors are new with each seed, as a quantiser's are, and heavy-tailed."""
 
@@ -279,15 +298,15 @@ def test_a_guess_at_one_input_or_text_cannot_be_tested_against_a_sketch():
     sketch = checked(case_of("transcription")).sketch
     guess = checked(case_of("transcription", order=torch.tensor(sketch.indices[:1]))).sketch
     assert guess.tags not in sketch.tags.split()
-    assert not set(unpacked(guess.outputs["exact"].fp32)) & set(
-        unpacked(sketch.outputs["exact"].fp32)
+    assert not set(unpacked(guess.outputs["hashed"].fp32)) & set(
+        unpacked(sketch.outputs["hashed"].fp32)
     )
 
 
 def test_equal_texts_do_not_show_in_a_sketch():
     model = Net(lambda scores: ["yes"] * len(scores))
     sketch = checked(hp.Case("same", model, [(X, None)], hp.Transcription())).sketch
-    assert len(set(sketch.outputs["exact"].projections())) == len(sketch.indices)
+    assert len(set(sketch.outputs["hashed"].projections())) == len(sketch.indices)
 
 
 @pytest.mark.parametrize("numbers", ["AAAA", "not base64!", "", "AADAfw=="])
