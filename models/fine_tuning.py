@@ -13,8 +13,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 def fine_tune(name: str, precision: str) -> None:
     model = taggers.trained(name).train()
-    # Adam's first steps go by the gradients' signs, which makes so short a run chaotic.
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     scaler = torch.amp.GradScaler("cpu", enabled=precision == "fp16")
     batches = hkcancor.batches("dev", BATCH, seed=0)
     for ids, labels in [batch for batch in batches if 4 < batch[0].shape[1] <= LONGEST][:STEPS]:

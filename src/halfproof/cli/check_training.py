@@ -6,7 +6,6 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from halfproof.errors import UsageError
 from halfproof.record.limits import TRAINING_LIMITS, TrainingLimits
 
 if TYPE_CHECKING:
@@ -34,7 +33,5 @@ def check_training(training: Training, args: argparse.Namespace, policy: Policy)
     from halfproof.check.gate import JobResult
     from halfproof.training.gate import gate_training
 
-    if policy.shard.ranks > 1:
-        raise UsageError("A training is checked in one process. Start it without torchrun.")
     policy = replace(policy, training_limits=_given_limits(args))
     return JobResult(gate_training(training, args.precision or "bf16", TrainingLimits(), policy))

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -39,7 +38,7 @@ def _twice(forward: str, first: int) -> Formula:
     return formula
 
 
-_FORMULAS = {
+MATMULS = {
     **FORMULAS,
     "aten::convolution_backward": _convolution_backward,
     **{f"{name}_backward": _twice(name, 1) for name in FORMULAS if "_dot_product_" in name},
@@ -61,33 +60,41 @@ class AuditLog:
         return sum(self.work.values(), Counter())
 
 
-class StepAudit(TorchDispatchMode):
-    """Fills an `AuditLog`. It slows every operator, so it is on for only a few steps."""
+class LoopMode(TorchDispatchMode):
+    """A mode under which compiled code stays compiled, and so draws the same dropout masks.
+
+    It does not see what the compiler fused, but it does see the matmuls that compiled code calls.
+    """
 
     supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class StepAudit(LoopMode):
+    """Fills an `AuditLog`. It slows every operator, so it is on for only a few steps."""
 
     def __init__(self, steps_of: Callable[[Tensor], int]) -> None:
         super().__init__()
         self.log = AuditLog()
         self.is_on = False
         self._steps_of = steps_of
-        self._stack = ExitStack()
         self._phase = ""
         # By the storage of each cast: its parameter, and how many steps that had taken.
         self._casts = WeakKeyDictionary[torch.UntypedStorage, tuple[Tensor, int]]()
 
     def start(self, phase: str = "") -> None:
         if not (self.is_on or _in_backward()):
-            # Compiled code is opaque, but its products have the dtypes of the eager code's.
-            self._stack.enter_context(torch.compiler.set_stance("force_eager"))
-            self._stack.enter_context(self)
+            self.__enter__()
             self.is_on = True
             self._phase = phase
 
     def stop(self) -> None:
         # Modes come off in order, and autograd puts back those that a backward pass began with.
         if _get_current_dispatch_mode() is self and not _in_backward():
-            self._stack.close()
+            self.__exit__(None, None, None)
             self._casts.clear()  # any of them may now be written to unseen
             self.is_on = False
 
@@ -101,7 +108,7 @@ class StepAudit(TorchDispatchMode):
         is_operator = isinstance(func, torch._ops.OpOverload)
         name = func._schema.name if is_operator else func.name()
         phase = _current_phase()
-        if phase and name in _FORMULAS and not self.log.work:
+        if phase and name in MATMULS and not self.log.work:
             pin_switches()  # again, since the loop may have switched on TF32
         result = func(*args, **(kwargs or {}))
         if is_operator and _is_16_bit_rng(func, args, result):
@@ -112,8 +119,8 @@ class StepAudit(TorchDispatchMode):
         if name == "aten::_to_copy" and isinstance(args[0], nn.Parameter):
             if phase and result.dtype in SIXTEEN_BITS and is_plain(result):
                 self._casts[result.untyped_storage()] = args[0], self._steps_of(args[0])
-        elif phase and name in _FORMULAS:
-            work = _FORMULAS[name](args, result)
+        elif phase and name in MATMULS:
+            work = MATMULS[name](args, result)
             self.log.work[self._phase or phase][type_name(work.dtype)] += work.multiply_adds
             if phase == FORWARD:
                 self._notice_stale(work.operands)
@@ -134,7 +141,9 @@ def _current_phase() -> str | None:
     """None without gradients, which is the optimizer's own arithmetic, or an evaluation."""
     if _in_backward():
         return BACKWARD
-    return FORWARD if torch.is_grad_enabled() else None
+    # An autograd.Function, which compiled code is too, runs with both kinds of gradient off.
+    is_in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return FORWARD if torch.is_grad_enabled() or is_in_function else None
 
 
 def _in_backward() -> bool:

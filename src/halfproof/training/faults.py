@@ -2,23 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from halfproof.audit.coverage import MIN_SHARE
 from halfproof.hardware.precision import type_name
-from halfproof.record.limits import TrainingLimits
+from halfproof.record.formatting import counted
 from halfproof.record.verdicts import Cause, Outcome
+from halfproof.training.allowance import JudgedError, JudgedErrors
 from halfproof.training.audit import SIXTEEN_BITS
-from halfproof.training.errors import UpdateErrors, first_gradient
-from halfproof.training.history import ParameterHistory, RunHistory, norm
+from halfproof.training.errors import (
+    COARSE_UPDATE,
+    WHOLE_GRADIENT,
+    WHOLE_UPDATE,
+    RunErrors,
+    first_gradient,
+)
+from halfproof.training.history import ParameterHistory, RunHistory, count_steps, norm
 
 _MOST_NAMES = 3
 # A healthy scaler skips steps until it has found its scale, and then seldom.
 _MOST_LATE_SKIPS = 0.2  # as a share of the steps since the first that was taken
 _MOST_SKIPS_IN_A_ROW = 2
 _FEWEST_DECREASES = 20  # in FP32, for their absence to mean something
+# An error lies along the weights if their cosine is this high, and this many standard errors.
+_ALONG_WEIGHTS = 0.1
+_STANDARD_ERRORS = 6
 _FP32_WEIGHTS = "Keep the weights in FP32, and lower only the arithmetic, with torch.autocast."
 
 _Pair = tuple[ParameterHistory, ParameterHistory]  # a parameter in FP32, and in the low precision
@@ -30,11 +40,20 @@ def breakdown(fp32: RunHistory, low: RunHistory) -> Outcome | None:
         return _nonfinite_weights(low, *low.nonfinite)
     if low.error:
         return Outcome(Cause.ERROR, f"the loop raised {type(low.error).__name__}: {low.error}")
-    return _collapsed_scaler(fp32, low) or _nonfinite_loss(fp32, low) or _bad_buffers(fp32, low)
+    return (
+        _collapsed_scaler(fp32, low)
+        or _nonfinite_loss(fp32, low)
+        or _overflowed_buffer(fp32, low)
+        or _not_low_precision(low)
+        or _different_steps(fp32, low)
+    )
 
 
-def _bad_buffers(fp32: RunHistory, low: RunHistory) -> Outcome | None:
-    names = sorted(low.overflowed_buffers - fp32.overflowed_buffers)
+def _overflowed_buffer(fp32: RunHistory, low: RunHistory) -> Outcome | None:
+    def overflowed(history: RunHistory) -> set[str]:
+        return {name for name, buffer in history.buffers.items() if buffer.has_overflowed}
+
+    names = sorted(overflowed(low) - overflowed(fp32))
     if not names:
         return None
     return Outcome(
@@ -44,17 +63,23 @@ def _bad_buffers(fp32: RunHistory, low: RunHistory) -> Outcome | None:
     )
 
 
-def stuck_ema(fp32: RunHistory, low: RunHistory) -> Iterator[Outcome]:
-    if fp32.ema_moved > 0.5 and low.ema_moved < fp32.ema_moved / 2:
-        yield Outcome(
-            Cause.LOST_UPDATES,
-            f"A copy of the model follows its weights, as an EMA does, but only "
-            f"{low.ema_moved:.0%} of its elements moved, against {fp32.ema_moved:.0%} in "
-            "FP32. Keep that copy in FP32.",
-        )
+def _different_steps(fp32: RunHistory, low: RunHistory) -> Outcome | None:
+    if len(low.losses) == len(fp32.losses) and set(low.taken) <= set(fp32.taken):
+        return None
+
+    def steps(history: RunHistory) -> str:
+        taken = counted(count_steps(history.taken), "step")
+        return f"{taken} on {len(history.losses)} backward passes"
+
+    return Outcome(
+        Cause.DRIFT,
+        f"the loop took {steps(low)}, and in FP32 {steps(fp32)}, so the two did not learn from the "
+        "same batches.\nLook for a test of the loss or the clock that skips a batch or stops "
+        "early.",
+    )
 
 
-def not_low_precision(low: RunHistory) -> Outcome | None:
+def _not_low_precision(low: RunHistory) -> Outcome | None:
     name = low.precision
     for phase, work in low.audit.work.items():
         if work[name] < MIN_SHARE * work.total():
@@ -72,19 +97,59 @@ def not_low_precision(low: RunHistory) -> Outcome | None:
     return None
 
 
-def stale_cache(low: RunHistory) -> Iterator[Outcome]:
+def stale_cache(low: RunHistory) -> Outcome | None:
     """Autocast's cached casts outlived a step. At a small learning rate, a short run hides it."""
-    stale = [parameter for parameter in low.parameters if parameter.is_stale]
-    if stale:
-        yield Outcome(
-            Cause.STALE_CACHE,
-            f"The forward pass kept using a {low.precision} copy of {_listed(stale)} from before "
-            "the optimizer's step. Autocast keeps its casts until the outermost torch.autocast "
-            "ends, even a disabled one. Open it round each forward pass, not round the loop.",
-        )
+    stale = [parameter.name for parameter in low.parameters if parameter.is_stale]
+    if not stale:
+        return None
+    return Outcome(
+        Cause.STALE_CACHE,
+        f"The forward pass kept using a {low.precision} copy of {_listed(stale)} from before "
+        "the optimizer's step. Autocast keeps its casts until the outermost torch.autocast "
+        "ends, even a disabled one. Open it round each forward pass, not round the loop.",
+    )
 
 
-def stuck_state(fp32: RunHistory, low: RunHistory) -> Iterator[Outcome]:
+def stuck_ema(fp32: RunHistory, low: RunHistory) -> Outcome | None:
+    """Copies that follow the weights in FP32 stand still. A frozen copy does so in both runs."""
+
+    def following(history: RunHistory) -> int:
+        return sum(share > 0.5 for share in history.copies_moved)
+
+    def stuck(history: RunHistory) -> int:
+        return sum(share < 0.25 for share in history.copies_moved)
+
+    lost = min(following(fp32) - following(low), stuck(low) - stuck(fp32))
+    if lost <= 0:
+        return None
+    return Outcome(
+        Cause.LOST_UPDATES,
+        "In FP32 a copy of the weights follows them, as an EMA does. Here, in "
+        f"{counted(lost, 'tensor')} of that copy, most elements never moved. Keep it in FP32.",
+    )
+
+
+def wrong_decay(errors: RunErrors, controls: Sequence[RunErrors] = ()) -> Outcome | None:
+    """The error lies along the weights. It is small at first, but every step adds to it."""
+    cosine, standard_error = errors.along_weights()
+    innocent = [
+        _ALONG_WEIGHTS,
+        _STANDARD_ERRORS * standard_error,
+        abs(errors.of(WHOLE_UPDATE).cosine),  # then it is rather the steps that are wrong
+        *(2 * abs(control.along_weights()[0]) for control in controls),
+    ]
+    if abs(cosine) <= max(innocent):
+        return None
+    what = f"The error lies along the weights, at a cosine of {cosine:.2f}, so they shrink"
+    fix = "Apply the decay in FP32, together with the step."
+    if cosine < 0:
+        return Outcome(Cause.DRIFT, f"{what} faster than in FP32. {fix}")
+    return Outcome(
+        Cause.LOST_UPDATES, f"{what} less than in FP32, as when weight decay rounds away. {fix}"
+    )
+
+
+def stuck_state(fp32: RunHistory, low: RunHistory) -> Outcome | None:
     """16-bit optimizer state that cannot decay. It takes hundreds of steps to show in updates."""
     for key in dict.fromkeys(key for parameter in low.parameters for key in parameter.decreases):
         pairs = [
@@ -95,37 +160,43 @@ def stuck_state(fp32: RunHistory, low: RunHistory) -> Iterator[Outcome]:
         in_fp32 = sum(expected.decreases.get(key, 0) for expected, _ in pairs)
         in_low = sum(actual.decreases.get(key, 0) for _, actual in pairs)
         if in_fp32 >= _FEWEST_DECREASES and not in_low:
-            stuck = [actual for _, actual in pairs]
-            yield Outcome(
+            names = [actual.name for _, actual in pairs]
+            return Outcome(
                 Cause.STUCK_STATE,
-                f"The optimizer's {key} for {_listed(stuck)} is in "
-                f"{type_name(stuck[0].state_dtypes[key])}, where its decay rounds away: no element "
-                "ever shrank, as they do in FP32. Keep the optimizer's state in FP32.",
+                f"The optimizer's {key} for {_listed(names)} is in "
+                f"{type_name(pairs[0][1].state_dtypes[key])}, where its decay rounds away: no "
+                "element ever shrank, as they do in FP32. Keep the optimizer's state in FP32, or "
+                "make it decay faster, as Adam's does with a second beta of 0.95.",
             )
+    return None
 
 
-def explanations(
-    fp32: RunHistory, low: RunHistory, errors: UpdateErrors, limits: TrainingLimits
-) -> list[Outcome]:
-    """The known faults that would explain why `errors` are over their limits."""
-    over = [
-        key for key, each in errors.tensors.items() if each.update_error > limits.max_tensor_error
+def explanations(fp32: RunHistory, low: RunHistory, judged: JudgedErrors) -> list[Outcome | None]:
+    """The known faults that would explain the errors that nothing excuses."""
+    if not judged.over:
+        return []
+    pairs = [
+        (expected, actual)
+        for expected, actual in zip(fp32.parameters, low.parameters, strict=True)
+        if expected.name in judged.errors.tensors
     ]
-    pairs = [(fp32.parameters[key], low.parameters[key]) for key in errors.tensors]
-    suspects = [(fp32.parameters[key], low.parameters[key]) for key in over] or pairs
-    gradient_is_off = "gradient_error" in errors.over(limits)
-    found = (
+    over = {each.subject.tensor for each in judged.over}
+    suspects = [pair for pair in pairs if pair[0].name in over] or pairs
+    gradient_is_off = judged.by_subject[WHOLE_GRADIENT].is_over
+    return [
         _wrong_scale(low, pairs) if gradient_is_off else None,
         _underflow(low, pairs if gradient_is_off else suspects),
-        _lost_updates(suspects),
-    )
-    return [outcome for outcome in found if outcome]
+        _lost_updates(judged, pairs),
+        _stuck_buffers(judged),
+    ]
 
 
 def _nonfinite_weights(
     low: RunHistory, step: int, parameters: Sequence[ParameterHistory]
 ) -> Outcome:
-    what = f"{_listed(parameters)} had a NaN or an infinity after step {step}."
+    what = (
+        f"{_listed([each.name for each in parameters])} had a NaN or an infinity after step {step}."
+    )
     parameter = next(filter(_has_zero_epsilon, parameters), None)
     if parameter:
         return Outcome(
@@ -252,7 +323,7 @@ def _underflow(low: RunHistory, pairs: Sequence[_Pair]) -> Outcome | None:
         typical = norm(true) / max(nonzero, 1) ** 0.5 * low.first_scale
         is_subnormal = typical < torch.finfo(torch.float16).smallest_normal
         if zeroed > nonzero / 2 or (is_subnormal and norm(found - true) > 0.05 * norm(true)):
-            lost.append(actual)
+            lost.append(actual.name)
             counts.update(nonzero=nonzero, zeroed=zeroed)
     if not lost:
         return None
@@ -265,27 +336,49 @@ def _underflow(low: RunHistory, pairs: Sequence[_Pair]) -> Outcome | None:
     )
 
 
-def _lost_updates(pairs: Sequence[_Pair]) -> Outcome | None:
+def _lost_updates(judged: JudgedErrors, pairs: Sequence[_Pair]) -> Outcome | None:
+    """The update of weights that are kept in 16 bits is too short."""
+
     def is_coarse(expected: ParameterHistory, actual: ParameterHistory) -> bool:
         """Whether a step moves the weights by only a few of the gaps between their values."""
         gap = torch.finfo(actual.dtype).eps * actual.initial_norm
         return actual.dtype in SIXTEEN_BITS and norm(expected.update) < 4 * gap * expected.steps
 
+    short = {each.subject.tensor for each in judged.over if _is_short_update(each)}
     coarse = [pair for pair in pairs if is_coarse(*pair)]
+    if not short & {"", COARSE_UPDATE.tensor}:
+        coarse = [pair for pair in coarse if pair[0].name in short]
     if not coarse:
         return None
+    coarse.sort(key=lambda pair: -judged.errors.tensors[pair[0].name].update.bias)
     moved = _count_nonzero([expected.update for expected, _ in coarse])
     stuck = sum(int(((a.update != 0) & (b.update == 0)).sum()) for a, b in coarse)
-    parameters = [actual for _, actual in coarse]
-    dtype = type_name(parameters[0].dtype)
     return Outcome(
         Cause.LOST_UPDATES,
-        f"Steps are rounded away in the {dtype} weights of {_listed(parameters)}: "
-        f"{stuck / max(moved, 1):.0%} of their elements never moved. {_FP32_WEIGHTS}",
+        f"Steps are rounded away in the {type_name(coarse[0][1].dtype)} weights of "
+        f"{_listed([actual.name for _, actual in coarse])}: {stuck / max(moved, 1):.0%} of their "
+        f"elements never moved. {_FP32_WEIGHTS}",
     )
 
 
-def _listed(parameters: Sequence[ParameterHistory]) -> str:
-    names = ", ".join(parameter.name for parameter in parameters[:_MOST_NAMES])
-    more = len(parameters) - _MOST_NAMES
-    return f"{names} and {more} more" if more > 0 else names
+def _stuck_buffers(judged: JudgedErrors) -> Outcome | None:
+    short = {each.subject.tensor for each in judged.over if _is_short_update(each)}
+    tensors = judged.errors.tensors.items()
+    names = [name for name, each in tensors if name in short and each.is_buffer and each.is_16_bit]
+    if not names:
+        return None
+    return Outcome(
+        Cause.LOST_UPDATES,
+        f"Changes are rounded away in the 16-bit buffers of {_listed(names)}. Training may not "
+        "read them, but evaluation does. Keep their modules in FP32.",
+    )
+
+
+def _is_short_update(judged: JudgedError) -> bool:
+    return judged.subject.part == "update" and judged.is_biased and judged.error.cosine < 0
+
+
+def _listed(names: Sequence[str]) -> str:
+    listed = ", ".join(names[:_MOST_NAMES])
+    more = len(names) - _MOST_NAMES
+    return f"{listed} and {more} more" if more > 0 else listed

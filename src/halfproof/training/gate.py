@@ -10,7 +10,9 @@ from halfproof.check.gate import Policy
 from halfproof.check.reproduce import address_of
 from halfproof.errors import UsageError
 from halfproof.record.limits import TRAINING_LIMITS, TrainingLimits
-from halfproof.record.rows import TRAINING, Loss, TrainingResult
+from halfproof.record.rows import TRAINING, Loss, Score, TensorError, TrainingResult
+from halfproof.training import ranks
+from halfproof.training.allowance import JudgedErrors
 from halfproof.training.history import RunHistory, count_steps
 from halfproof.training.judge import JudgedRuns, judge
 from halfproof.training.loop import TRAINED_PRECISIONS, Training
@@ -48,6 +50,11 @@ def gate_training(
         raise UsageError(f"A training is checked in bf16 or fp16, not {precision!r}.")
     fp32 = run(training, "fp32")
     require_a_baseline(training.name, fp32)
+    if fp32.ranks < policy.shard.ranks:
+        raise UsageError(
+            f"{training.name}: the loop forms no process group, so its ranks have nothing to "
+            "share. Call torch.distributed.init_process_group, or start it without torchrun."
+        )
     low = run(training, precision, fp32)
 
     names = {
@@ -60,7 +67,7 @@ def gate_training(
     given = {name: limit for name, limit in settings.items() if limit}
     limits = replace(limits, **{**given, **policy.training_limits})
     result = TrainingResult(
-        **{**names, **_fields(judge(training, fp32, low, limits), limits)},
+        **{**names, **_fields(judge(training, fp32, low, limits))},
         mode=TRAINING,
         step_time=step_time(fp32, low) if timed else None,
         reproduce=_reproduction(training, precision, limits, policy),
@@ -68,7 +75,7 @@ def gate_training(
     return policy.apply_to(result)
 
 
-def _fields(judged: JudgedRuns, limits: TrainingLimits) -> dict[str, Any]:
+def _fields(judged: JudgedRuns) -> dict[str, Any]:
     outcome = judged.outcome
     low = judged.low
     work = low.audit.multiply_adds
@@ -89,12 +96,32 @@ def _fields(judged: JudgedRuns, limits: TrainingLimits) -> dict[str, Any]:
             "uncounted": {},
             "skipped_layers": [],
         }
-    errors = judged.errors
-    if errors:
-        fields["metrics"] = errors.scores(limits)
-        fields["tensors"] = tuple(errors.tensors.values())[:_MOST_TENSORS]
-        fields["left_out"] = errors.left_out[:_MOST_TENSORS]
+    if judged.errors:
+        fields["metrics"] = _metrics(judged.errors)
+        fields["tensors"] = _worst_tensors(judged.errors)
+        fields["left_out"] = judged.errors.errors.left_out[:_MOST_TENSORS]
     return fields
+
+
+def _metrics(judged: JudgedErrors) -> dict[str, Score]:
+    """An error that rounding excused has, as its `limit`, the most that rounding explains."""
+    scores = {}
+    for each in judged.metrics:
+        limit = each.limit
+        if each.error.size > limit and not each.is_over and math.isfinite(each.explained_size):
+            limit = each.explained_size
+        scores[each.subject.metric] = Score(
+            0.0, each.error.size, None, limit=limit, higher_is_better=False
+        )
+    return scores
+
+
+def _worst_tensors(judged: JudgedErrors) -> tuple[TensorError, ...]:
+    tensors = [
+        TensorError(name, each.update.size, each.gradient.size)
+        for name, each in judged.errors.tensors.items()
+    ]
+    return tuple(sorted(tensors, key=lambda each: -each.update_error)[:_MOST_TENSORS])
 
 
 def _skipped_steps(fp32: RunHistory, low: RunHistory) -> int:
@@ -125,6 +152,8 @@ def _reproduction(
     address = next(iter(policy.model_arguments), None) or address_of(training)
     if address:
         words = ["halfproof", "check", address, "--precision", precision]
+        if ranks.count() > 1:
+            words = ["torchrun", "--nproc-per-node", str(ranks.count()), "-m", *words]
         for option, name in TRAINING_LIMITS.items():
             words += [f"--{option}", str(getattr(limits, name))]
         return shlex.join(words)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from halfproof.training.audit import AuditLog
+from halfproof.tensors import is_plain
+from halfproof.training.audit import SIXTEEN_BITS, AuditLog
 
 _SAMPLE = 4096
 
@@ -22,6 +23,7 @@ class StepId(NamedTuple):
 class OptimizerStep:
     is_taken: bool
     schedule: list[dict[str, Any]]  # each group's learning rate, betas and so on
+    rng_state: Tensor  # after the step
 
 
 @dataclass(eq=False)
@@ -35,12 +37,17 @@ class ParameterHistory:
     name: str = ""
     end: Tensor = field(init=False)  # a sample of the last weights
     steps: int = 0
+    # Behind a layer that starts at zero, as LoRA's does, the first steps' gradients are zero too.
+    # So FP32's first run finds the step of the first that is not, and later runs are given it.
+    first_gradient_step: int | None = None
     first_gradient: Tensor | None = None
     peak_gradient: Tensor | None = None  # of each element
     epsilon: float | None = None
     # For each tensor of the optimizer's state, how often one of its elements shrank.
     decreases: dict[str, int] = field(default_factory=dict)
     state_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    # Tensors of that state which may hold what 16-bit weights could not, as Kahan summation's does.
+    remainders: list[Tensor] = field(default_factory=list)
     is_stale: bool = False  # whether a forward pass used a cast from before an optimizer step
 
     @classmethod
@@ -50,17 +57,52 @@ class ParameterHistory:
 
     def record_gradient(self, gradient: Tensor, scale: float) -> None:
         values = copy_of(gradient).div_(scale)
+        if self.first_gradient_step is None and values.any():
+            self.first_gradient_step = self.steps
+        if self.first_gradient_step == self.steps:
+            self.first_gradient = values
         peak = values.abs().bfloat16()  # which has FP32's range
         if self.steps == 0 or self.peak_gradient is None:
-            self.first_gradient = values
             self.peak_gradient = peak
         else:
             torch.maximum(self.peak_gradient, peak, out=self.peak_gradient)
+
+    def record_remainders(self, state: dict[str, Any]) -> None:
+        """Keeps the parts of the optimizer's state that are within a rounding of the weights."""
+        if self.dtype not in SIXTEEN_BITS:
+            return
+        rounding = torch.finfo(self.dtype).eps * norm(self.update)
+        self.remainders = [
+            copy_of(tensor)
+            for tensor in plain_tensors(state).values()
+            if tensor.shape == self.update.shape and norm(tensor) <= rounding
+        ]
 
     def finish(self) -> None:
         self.end = sample_of(self.update)
         self.update -= self.start
         self.start = sample_of(self.start)
+
+
+@dataclass(eq=False)
+class BufferHistory:
+    """Samples of one buffer, at the first step and at the latest."""
+
+    dtype: torch.dtype
+    start: Tensor
+    end: Tensor
+    has_overflowed: bool = False
+
+    def record(self, buffer: Tensor) -> None:
+        self.end = sample_of(buffer)
+        # A mask may rightly hold -inf.
+        self.has_overflowed |= bool((buffer.isnan() | buffer.isposinf()).any())
+
+    def changes_like(self, other: "BufferHistory") -> bool:
+        """Whether it changed, in a way that can be compared with `other`. A cache may grow."""
+        samples = (self.start, self.end, other.end)
+        is_comparable = all(x.shape == self.start.shape and x.isfinite().all() for x in samples)
+        return is_comparable and not self.start.equal(self.end)
 
 
 @dataclass
@@ -69,6 +111,7 @@ class RunHistory:
 
     precision: str
     device: str = "cpu"
+    ranks: int = 1  # in the process group, while the loop ran
     # In the order that they were first stepped, which is how two runs' are paired.
     parameters: list[ParameterHistory] = field(default_factory=list)
     steps: dict[StepId, OptimizerStep] = field(default_factory=dict)
@@ -78,8 +121,9 @@ class RunHistory:
     first_scale: float = 1.0  # at the first step that was taken
     # The first step after which some weights were not finite, and which they were.
     nonfinite: tuple[int, list[ParameterHistory]] | None = None
-    overflowed_buffers: set[str] = field(default_factory=set)
-    ema_moved: float = 0.0  # the share of an EMA's weights that moved
+    buffers: dict[str, BufferHistory] = field(default_factory=dict)
+    # For each copy that lags behind its weight, as an EMA does, the share of it that has moved.
+    copies_moved: list[float] = field(default_factory=list)
     audit: AuditLog = field(default_factory=AuditLog)
     error: Exception | None = None
 
@@ -93,11 +137,27 @@ def count_steps(step_ids: list[StepId] | dict[StepId, OptimizerStep]) -> int:
     return len({step_id.backward_passes for step_id in step_ids})
 
 
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds, which is all of it unless it is sharded."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def plain_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors in an optimizer's state, but for counters and for quantised ones."""
+    tensors = {key: local(value) for key, value in state.items() if isinstance(value, Tensor)}
+    return {
+        key: tensor
+        for key, tensor in tensors.items()
+        if is_plain(tensor) and tensor.is_floating_point() and tensor.dim()
+    }
+
+
 def copy_of(tensor: Tensor) -> Tensor:
-    values = tensor.detach()
+    values = local(tensor)
     values = values if values.layout == torch.strided else values.to_dense()
     values = torch.view_as_real(values) if values.is_complex() else values
-    return values.to("cpu", torch.promote_types(values.dtype, torch.float32), copy=True)
+    dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+    return values.to("cpu", dtype, copy=True)
 
 
 def sample_of(tensor: Tensor) -> Tensor:
@@ -106,4 +166,4 @@ def sample_of(tensor: Tensor) -> Tensor:
 
 
 def norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.float64))
+    return float(torch.linalg.vector_norm(tensor.cpu().double()))

@@ -7,13 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from halfproof.training.audit import SIXTEEN_BITS
+from halfproof.training.audit import SIXTEEN_BITS, LoopMode
 
 # These draw numbers among other work, which must stay in its own precision.
 _FUSED = ("attention", "rnn", "rrelu")
+
+
+def rng_state(device: str) -> Tensor:
+    """The state of torch's generator for the CPU and, if that is another, for the device."""
+    states = [torch.get_rng_state()]
+    if device != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return torch.cat(states)
+
+
+def set_rng_state(state: Tensor, device: str) -> None:
+    length = len(torch.get_rng_state())
+    torch.set_rng_state(state[:length].clone())
+    if device != "cpu":
+        torch.get_device_module(device).set_rng_state(state[length:].clone(), device)
 
 
 @contextmanager
@@ -28,9 +42,7 @@ def rng_in_fp32(operators: Collection[str]) -> Iterator[None]:
         yield
 
 
-class _Fp32Rng(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Fp32Rng(LoopMode):
     def __torch_dispatch__(
         self,
         func: Any,

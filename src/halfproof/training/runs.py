@@ -9,10 +9,12 @@ from torch import Tensor
 
 from halfproof.errors import UsageError
 from halfproof.hardware.precision import PRECISIONS
-from halfproof.training.errors import errors_between, resolution
+from halfproof.training import ranks
+from halfproof.training.control import Control
+from halfproof.training.errors import resolution
 from halfproof.training.history import ParameterHistory, RunHistory, norm
 from halfproof.training.loop import Training, clean_start
-from halfproof.training.reruns import Replay, perturbing_weights
+from halfproof.training.replay import Replay
 from halfproof.training.rng import rng_in_fp32
 from halfproof.training.watcher import Watcher
 
@@ -24,34 +26,57 @@ def run(
     *,
     replay: Replay | None = None,
     rng_operators: Collection[str] = (),
-    perturbation: str | None = None,
+    control: Control | None = None,
 ) -> RunHistory:
     """Calls the user's function once, and returns what happened.
 
     `fp32` is the first run, if this is a later one. `rng_operators` are made to draw in FP32.
-    `perturbation` names the precision by one rounding of which the initial weights are moved.
     """
     with ExitStack() as stack:
         stack.enter_context(clean_start(training.seed))
         if rng_operators:
             stack.enter_context(rng_in_fp32(rng_operators))
-        perturb = None
-        if perturbation:
-            perturb = stack.enter_context(perturbing_weights(PRECISIONS[perturbation].dtype))
-        watcher = Watcher(precision, fp32, replay, perturb)
+        if control:
+            stack.enter_context(control)
+        watcher = Watcher(precision, fp32, replay, control)
         stack.enter_context(watcher.watching())
         try:
             training.train(precision)
         except Exception as error:
-            if precision == "fp32" and not perturbation:
-                raised = f"{type(error).__name__}: {error}"
-                raise UsageError(f"{training.name}: in FP32, the loop raised {raised}") from error
             clear_frames(error.__traceback__)  # they hold the model
             watcher.history.error = error
-    return watcher.finish()
+    history = watcher.finish()
+
+    if history.ranks > ranks.count():
+        raise UsageError(
+            f"{training.name}: the function destroys its process group, which the ranks need to "
+            "reach one verdict. Form the group once, outside the function."
+        )
+    ranks.wait_for_the_others(training.name, history.error)
+    with ranks.refusing_together():
+        if history.error and precision == "fp32" and not control:
+            raised = f"{type(history.error).__name__}: {history.error}"
+            message = f"{training.name}: in FP32, the loop raised {raised}"
+            raise UsageError(message) from history.error
+    return history
 
 
 def require_a_baseline(name: str, fp32: RunHistory) -> None:
+    with ranks.refusing_together():
+        _require_true_fp32(name, fp32)
+    if not any(ranks.gather(any(map(_has_learnt, fp32.parameters)))):
+        raise UsageError(
+            f"{name}: in FP32 no weight moved by more than rounding, so there is no update to "
+            "compare. Look for a learning rate that is 0 or still warming up, or no gradients."
+        )
+
+
+def _has_learnt(parameter: ParameterHistory) -> bool:
+    has_moved = norm(parameter.update) > 100 * resolution(parameter)
+    return has_moved and parameter.first_gradient is not None
+
+
+def _require_true_fp32(name: str, fp32: RunHistory) -> None:
     if not fp32.taken:
         raise UsageError(
             f"{name}: the function took no optimizer step. It must call step() on a "
@@ -77,12 +102,6 @@ def require_a_baseline(name: str, fp32: RunHistory) -> None:
         raise UsageError(
             f"{name}: in FP32 itself, {parameters[0].name} is not finite after step {step}. "
             "Fix that first."
-        )
-    judged = (fp32.parameters[position] for position in errors_between(fp32, fp32).tensors)
-    if not any(norm(parameter.update) > 100 * resolution(parameter) for parameter in judged):
-        raise UsageError(
-            f"{name}: in FP32 no weight moved by more than rounding, so there is no update to "
-            "compare. Look for a learning rate that is 0 or still warming up, or no gradients."
         )
 
 

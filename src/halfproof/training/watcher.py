@@ -16,24 +16,27 @@ from torch.optim.optimizer import (
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
-from halfproof.tensors import is_dense
+from halfproof.training import ranks
 from halfproof.training.audit import LAST_STEP, StepAudit
-from halfproof.training.ema_and_buffers import EmaAndBuffers
+from halfproof.training.control import Control
+from halfproof.training.ema import CopySearch
 from halfproof.training.history import (
+    BufferHistory,
     OptimizerStep,
     ParameterHistory,
     RunHistory,
     StepId,
     copy_of,
     count_steps,
+    plain_tensors,
     sample_of,
 )
-from halfproof.training.names import ParameterNames, outermost_modules
-from halfproof.training.reruns import Replay
+from halfproof.training.models import TrainedModels
+from halfproof.training.replay import Replay
+from halfproof.training.rng import rng_state, set_rng_state
 from halfproof.training.timing import StepTimer
 
 _AUDITED_STEPS = 3
-_MOST_SEARCHES = 4  # of the heap, for a loop that has an optimizer for each parameter
 _STEPS_OF_STATE = 8  # in which an optimizer's state is watched
 
 
@@ -48,22 +51,23 @@ class Watcher:
         precision: str,
         fp32: RunHistory | None = None,
         replay: Replay | None = None,
-        perturb: Callable[[Tensor], None] | None = None,
+        control: Control | None = None,
     ) -> None:
         """`fp32` is the first run, if this is a later one."""
         self.history = RunHistory(precision)
         self._fp32 = fp32
         self._replay = replay or Replay()
-        self._perturb = perturb
+        self._control = control
         self._audit = StepAudit(self._steps_of)
         self._stopwatch = StepTimer()
-        self._names = ParameterNames()
+        self._models = TrainedModels()
         self._positions: dict[Tensor, int] = {}  # of each parameter in `history.parameters`
         self._stepped_at: dict[Tensor, StepId] = {}
         self._states: dict[tuple[int, str], Tensor] = {}  # samples, after the last step
         self._undo: list[ExitStack] = []  # for each step that has begun
-        self._ema_and_buffers: list[EmaAndBuffers] = []  # one for each optimizer
-        self._checks_ema_and_buffers = fp32 is None or precision != "fp32"  # not in FP32's reruns
+        is_fp32_rerun = fp32 is not None and precision == "fp32"
+        self._copies = None if is_fp32_rerun else CopySearch()
+        self._next_search = 2  # the number of backward passes at which to look for copies
         self._unscaled_loss: Tensor | None = None
         self._is_counting = True  # whether a backward pass is one of the loop's own
         self._is_timing = False
@@ -96,8 +100,8 @@ class Watcher:
         history = self.history
         history.audit = self._audit.log
         parameters = list(self._positions)
-        names = self._names.of(parameters)
-        if self._fp32:  # only the first run searches for names
+        names = self._models.names_of(parameters)
+        if self._fp32:  # a framework may wrap the model in one precision only
             known = [tracked.name for tracked in self._fp32.parameters[: len(names)]]
             names[: len(known)] = known
         for parameter, tracked, name in zip(parameters, history.parameters, names, strict=True):
@@ -176,18 +180,28 @@ class Watcher:
             step_id = self._step_id(optimizer)
             if step_id is None or _overflowed(optimizer):
                 return
-            self._record_ema_and_buffers()
+            self._record_buffers()
+            self._record_copies(step_id)
             self._replay.apply(step_id, optimizer, undo)
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales for itself
             for group, parameter, tracked in self._with_gradients(optimizer):
                 tracked.record_gradient(parameter.grad, 1.0 if scale is None else float(scale))
                 tracked.epsilon = group["eps"] if isinstance(group.get("eps"), Real) else None
 
-    def _record_ema_and_buffers(self) -> None:
-        # This is called before a step, when an EMA has caught up with the previous one.
-        for each in self._ema_and_buffers:
-            self.history.overflowed_buffers |= each.overflowed_buffers()
-            self.history.ema_moved = max(self.history.ema_moved, each.ema_moved())
+    def _record_buffers(self) -> None:
+        for buffer, name in self._models.buffers().items():
+            if name not in self.history.buffers:
+                start = sample_of(buffer)
+                self.history.buffers[name] = BufferHistory(buffer.dtype, start, start)
+            self.history.buffers[name].record(buffer)
+
+    def _record_copies(self, step_id: StepId) -> None:
+        # This is called before a step, when an EMA has caught up with the previous one. The search
+        # reads the whole heap, so it is made ever less often.
+        if self._copies and step_id.backward_passes >= self._next_search:
+            self._next_search = step_id.backward_passes * 3 // 2
+            weights = dict(zip(self._positions, self.history.parameters, strict=True))
+            self.history.copies_moved = self._copies.shares_moved(weights)
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         with self._undo.pop(), self._unobserved():
@@ -197,6 +211,8 @@ class Watcher:
             is_taken = not _overflowed(optimizer) and step_id not in self._replay.skipped
             if is_taken:
                 self._record_weights(optimizer, step_id)
+            if step_id in self._replay.rng_states:
+                set_rng_state(self._replay.rng_states[step_id], self.history.device)
             self._record_step(step_id, optimizer, is_taken)
         if step_id.backward_passes == self._next_to_last_pass:
             self._audit.start(LAST_STEP)
@@ -209,37 +225,38 @@ class Watcher:
         history = self.history
         nonfinite = []
         for _, parameter, tracked in self._tracked(optimizer):
+            state = getattr(optimizer, "state", {}).get(parameter, {})
+            if self._control:
+                self._control.round_weight(self._positions[parameter], parameter)
             tracked.update = copy_of(parameter)
+            tracked.record_remainders(state)
             if not tracked.update.isfinite().all():
                 nonfinite.append(tracked)
-            if tracked.first_gradient is not None and self._stepped_at.get(parameter) != step_id:
+            if tracked.peak_gradient is not None and self._stepped_at.get(parameter) != step_id:
                 self._stepped_at[parameter] = step_id
                 tracked.steps += 1
                 if tracked.steps <= _STEPS_OF_STATE:
-                    self._record_state(tracked, getattr(optimizer, "state", {}).get(parameter, {}))
+                    self._record_state(tracked, state)
         if nonfinite and not history.nonfinite:
             history.nonfinite = count_steps([*history.steps, step_id]), nonfinite
 
     def _record_state(self, tracked: ParameterHistory, state: dict[str, Any]) -> None:
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.dim() and is_dense(value):
-                now = sample_of(value).abs()
-                before = self._states.get((id(tracked), key))
-                if before is not None and before.shape == now.shape:
-                    tracked.decreases[key] = tracked.decreases.get(key, 0) + int(
-                        (now < before).sum()
-                    )
-                self._states[id(tracked), key] = now
-                tracked.state_dtypes[key] = value.dtype
+        for key, value in plain_tensors(state).items():
+            now = sample_of(value).abs()
+            before = self._states.get((id(tracked), key))
+            if before is not None and before.shape == now.shape:
+                tracked.decreases[key] = tracked.decreases.get(key, 0) + int((now < before).sum())
+            self._states[id(tracked), key] = now
+            tracked.state_dtypes[key] = value.dtype
 
     def _record_step(self, step_id: StepId, optimizer: Optimizer, is_taken: bool) -> None:
         history = self.history
         seconds = self._stopwatch.lap()
         if is_taken and history.scales and not history.taken:
             history.first_scale = history.scales[-1]
-        history.steps[step_id] = OptimizerStep(
-            is_taken, list(map(_hyperparameters, optimizer.param_groups))
-        )
+        schedule = list(map(_hyperparameters, optimizer.param_groups))
+        history.steps[step_id] = OptimizerStep(is_taken, schedule, rng_state(history.device))
+        history.ranks = ranks.count()
         if is_taken and self._is_timing:
             passes = step_id.backward_passes
             history.seconds[passes] = history.seconds.get(passes, 0.0) + seconds
@@ -249,25 +266,21 @@ class Watcher:
 
         Any of its parameters that are new are tracked from here on.
         """
-        known = len(self._positions)
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 is_trained = parameter.requires_grad or parameter.grad is not None
                 if is_trained and parameter not in self._positions:
                     self._track(parameter)
-        is_new = len(self._positions) > known
-        if is_new and self._checks_ema_and_buffers and len(self._ema_and_buffers) < _MOST_SEARCHES:
-            self._ema_and_buffers.append(EmaAndBuffers(outermost_modules(), self._positions))
-        if self._fp32 is None:
-            self._names.find(list(self._positions))
+        self._models.find(list(self._positions))
         first = next((self._positions[each] for _, each, _ in self._tracked(optimizer)), None)
         return None if first is None else StepId(len(self.history.losses), first)
 
     def _track(self, parameter: Tensor) -> None:
-        if self._perturb:
-            self._perturb(parameter)
-        self._positions[parameter] = len(self.history.parameters)
-        self.history.parameters.append(ParameterHistory.of(parameter))
+        position = self._positions[parameter] = len(self.history.parameters)
+        tracked = ParameterHistory.of(parameter)
+        if self._fp32 and position < len(self._fp32.parameters):
+            tracked.first_gradient_step = self._fp32.parameters[position].first_gradient_step
+        self.history.parameters.append(tracked)
         if self._stopwatch.device in (None, "cpu"):
             self._stopwatch.device = self.history.device = str(parameter.device)
 

@@ -32,6 +32,12 @@ def mlp():
     return nn.Sequential(nn.Linear(64, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 10))
 
 
+def relu_mlp():
+    """With Adam, one ReLU that rounding flips sends many weights another way."""
+    layers = nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(*layers)
+
+
 def transformer():
     """A third of its attention's fused bias has no true gradient."""
     layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.1, "gelu", batch_first=True) for _ in "ab"]

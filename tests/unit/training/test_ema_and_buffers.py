@@ -42,6 +42,52 @@ def test_an_average_in_16_bits_never_moves_but_a_copy_keeps_up(is_low, weight, c
     assert cause_of(loop, "bf16") == cause
 
 
+@pytest.mark.parametrize(("is_low", "cause"), [(False, None), (True, "lost-updates")])
+def test_an_average_that_is_rebuilt_at_each_step_beside_a_frozen_copy(is_low, cause):
+    def loop(precision):
+        model = mlp()
+        frozen = copy.deepcopy(model).to(DTYPES[precision])
+        dtype = DTYPES[precision if is_low else "fp32"]
+        average = [weight.detach().to(dtype, copy=True) for weight in model.parameters()]
+        for _ in steps(model, precision):
+            pairs = zip(average, model.parameters(), strict=True)
+            average = [mean.float().lerp(now.data, 0.01).to(dtype) for mean, now in pairs]
+        return frozen, average
+
+    assert cause_of(loop, "bf16") == cause
+
+
+class RunningMean(nn.Module):
+    def __init__(self, dtype, momentum):
+        super().__init__()
+        self.mean, self.momentum = nn.Buffer(torch.ones(10, dtype=dtype)), momentum
+
+    def forward(self, x):
+        self.mean.copy_(self.mean.float().lerp(x.detach().float().mean(0), self.momentum))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("is_low", "momentum", "cause"),
+    [(False, 0.001, None), (True, 0.1, None), (True, 0.001, "lost-updates")],
+)
+def test_running_statistics_must_keep_up(is_low, momentum, cause):
+    def loop(precision):
+        statistics = RunningMean(DTYPES[precision if is_low else "fp32"], momentum)
+        list(steps(nn.Sequential(mlp(), statistics), precision))
+
+    result = hp.check_training(hp.Training("digits", loop), "bf16")
+    assert (result.cause, "buffers of 1.mean" in result.reason) == (cause, bool(cause))
+
+
+def test_batch_norm_with_other_statistics_is_drift():
+    def loop(precision):
+        norm = nn.BatchNorm1d(10, momentum=0.1 if precision == "fp32" else 0.01)
+        list(steps(nn.Sequential(mlp(), norm), precision))
+
+    assert cause_of(loop, "bf16") == "drift"
+
+
 @pytest.mark.parametrize(("start", "cause"), [(1.0, None), (-1e9, None), (6e4, "nonfinite")])
 def test_a_buffer_that_overflows_fails_and_a_mask_does_not(start, cause):
     def loop(precision):

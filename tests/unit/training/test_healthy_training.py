@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from loops import DTYPES, MODELS, OPTIMIZERS, autocast, batches, digits, mlp, train, training
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
 import halfproof as hp
@@ -184,9 +185,58 @@ def test_a_model_that_is_kept_but_reloaded():
     passes(training(lambda: (model.load_state_dict(weights), model)[1]))
 
 
-def test_a_compiled_model():
-    result = passes(training(lambda: torch.compile(mlp(), backend="eager")))
-    assert result.low_precision_share == 1
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_model_is_compiled_in_every_step(backend):
+    def build():
+        def compiler(graph, inputs):
+            compiled = torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+            def call(*inputs):
+                calls.append(torch.is_autocast_enabled("cpu"))
+                return compiled(*inputs)
+
+            return call
+
+        return torch.compile(mlp(), backend=compiler)
+
+    calls = []
+    torch.compiler.reset()
+    result = passes(training(build))
+    assert calls == [False] * 12 + [True] * 12
+    assert result.audit == passes(training()).audit
+    assert {tensor.name for tensor in result.tensors} == set(mlp().state_dict())
+
+
+def test_matmuls_that_the_compiler_generated_are_audited_in_a_run_of_their_own():
+    def opaque(graph, inputs):
+        def call(*inputs):
+            with _disable_current_modes():
+                return graph(*inputs)
+
+        return call
+
+    def loop(precision):
+        model = nn.Linear(64, 10)
+        compiled = torch.compile(model, backend=opaque)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in batches(5):
+            loss = loss_of(compiled, batch, precision)
+            with _disable_current_modes():
+                loss.backward()
+            optimizer.step()
+
+    torch.compiler.reset()
+    assert passes(loop).low_precision_share == 1
+
+
+def test_quantised_optimizer_state():
+    optim = pytest.importorskip("torchao.optim")
+
+    def build():
+        return nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+
+    with torch.compiler.set_stance("force_eager"):  # or torchao compiles its step
+        passes(training(build, optim.AdamW8bit, steps=4))
 
 
 def test_accelerate():

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import autocast, batches, mlp, train, training
+from loops import autocast, batches, mlp, relu_mlp, train, training
 from torch import nn
 
 import halfproof as hp
@@ -197,9 +197,10 @@ def test_fp32_that_does_not_repeat_is_not_blamed_on_the_precision():
 
 
 def test_nor_is_chaos():
-    reckless = partial(torch.optim.Adam, lr=1.0)
-    result = hp.check_training(training(mlp, reckless, steps=30), "bf16")
+    reckless = partial(torch.optim.Adam, lr=0.3)
+    result = hp.check_training(training(relu_mlp, reckless, steps=40), "bf16")
     assert (result.verdict, result.cause) == ("inconclusive", "chaotic")
+    assert "A fault could hide in that" in result.reason
 
 
 def test_one_step_proves_too_little():

@@ -1,29 +1,26 @@
-"""What a rerun in FP32 may change: it skips the steps that 16 bits did, or perturbs weights."""
+"""Makes a rerun in FP32 follow the low precision's run, wherever that differed with no fault."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from halfproof.training.history import RunHistory, StepId
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Makes FP32 skip the steps that the low precision skipped.
+    """The steps that the low precision skipped, and the random numbers that it went on with.
 
-    A GradScaler's skipped steps are no fault, but FP32 must not learn from their batches either.
+    FP32 must not learn from a batch that a GradScaler skipped. And stochastic rounding draws
+    numbers that FP32 does not, after which the two would pick other batches and dropout masks.
     """
 
     skipped: frozenset[StepId] = frozenset()
     schedules: dict[StepId, list[dict[str, Any]]] = field(default_factory=dict)
+    rng_states: dict[StepId, Tensor] = field(default_factory=dict)  # after each step
 
     @classmethod
     def of(cls, fp32: RunHistory, low: RunHistory) -> "Replay":
@@ -39,7 +36,12 @@ class Replay:
             for step_id, step in zip(step_ids, planned, strict=False):
                 if low.steps[step_id].schedule == step.schedule:
                     schedules[step_id] = step.schedule
-        return cls(frozenset(fp32.taken) - frozenset(taken), schedules)
+
+        rng_states = {step_id: step.rng_state for step_id, step in low.steps.items()}
+        shared = rng_states.keys() & fp32.steps.keys()
+        if all(rng_states[step_id].equal(fp32.steps[step_id].rng_state) for step_id in shared):
+            rng_states = {}
+        return cls(frozenset(fp32.taken) - frozenset(taken), schedules, rng_states)
 
     def apply(self, step_id: StepId, optimizer: Optimizer, undo: ExitStack) -> None:
         """Call it just before the step. Closing `undo` puts the optimizer back as it was."""
@@ -53,29 +55,3 @@ class Replay:
         for group, wanted in zip(optimizer.param_groups, schedule, strict=False):
             undo.callback(group.update, {key: group[key] for key in wanted})
             group.update(wanted)
-
-
-@contextmanager
-def perturbing_weights(dtype: torch.dtype) -> Iterator[Callable[[Tensor], None]]:
-    """Moves each trained weight, once, by as much as rounding it to `dtype` could.
-
-    A weight moves when its module is first called. For one whose module never is, call the
-    function that this yields.
-    """
-    perturbed = WeakIdKeyDictionary()
-    generator = torch.Generator().manual_seed(0)
-    reach = torch.finfo(dtype).eps / 2
-
-    def perturb(parameter: Tensor) -> None:
-        if parameter.requires_grad and parameter not in perturbed and not is_lazy(parameter):
-            perturbed[parameter] = True
-            factors = torch.empty(parameter.shape, device="cpu")
-            factors.uniform_(1 - reach, 1 + reach, generator=generator)
-            parameter.data.mul_(factors.to(parameter.device))
-
-    def on_call(module: nn.Module, args: object) -> None:
-        for parameter in module.parameters():
-            perturb(parameter)
-
-    with register_module_forward_pre_hook(on_call):
-        yield perturb

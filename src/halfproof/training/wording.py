@@ -1,0 +1,76 @@
+"""The sentences about a loop's errors. Each known fault has its own, in faults.py."""
+
+import math
+from collections.abc import Sequence
+
+from halfproof.record.formatting import TRAINING_ERRORS, counted
+from halfproof.record.verdicts import Cause, Outcome, Verdict
+from halfproof.training.allowance import JudgedError, JudgedErrors
+from halfproof.training.history import RunHistory, count_steps
+
+
+def outcome(judged: JudgedErrors, low: RunHistory, causes: Sequence[Outcome]) -> Outcome:
+    """A pass if there are no `causes`. Otherwise the first names the failure."""
+    if judged.over:
+        distance = "too far from FP32"
+    elif causes and causes[0].verdict == Verdict.FAIL:
+        distance = "still near FP32, but has a fault that grows"
+    elif any(each.error.size > each.limit for each in judged.by_subject.values()):
+        distance = "no further from FP32 than rounding explains"
+    else:
+        distance = "close to FP32"
+    lines = [
+        f"after {counted(count_steps(low.taken), 'step')}, the loop is {distance}.",
+        *_errors(judged),
+        *(each.reason for each in causes),
+    ]
+    return Outcome(causes[0].cause if causes else None, "\n".join(lines))
+
+
+def _errors(judged: JudgedErrors) -> list[str]:
+    """The three metrics and, if none of them is too large, the worst error that is."""
+    metrics = judged.metrics
+    lines = []
+    for each in metrics:
+        subject = TRAINING_ERRORS[each.subject.metric].capitalize()
+        if each.subject.tensor:
+            subject += f" ({each.subject.tensor})"
+        lines.append(_sentence(subject, each))
+    if judged.over and not any(each.is_over for each in metrics):
+        worst = judged.over[0]
+        lines.append(_sentence(f"The {worst.subject.part} of {worst.subject.tensor}", worst))
+    return lines
+
+
+def _sentence(subject: str, judged: JudgedError) -> str:
+    error = judged.error
+    words = f"{subject} has a relative error of {error.size:.3g}; the limit is {judged.limit:g}"
+    if judged.is_biased:
+        slope = 1 + math.copysign(error.bias, error.cosine)
+        return f"{words}. In FP32's direction, it is {slope:.3g} times as long."
+    if error.size > judged.limit and judged.explained_size:
+        return f"{words}, and rounding explains at most {judged.explained_size:.3g}."
+    return f"{words}."
+
+
+def chaos(too_noisy: JudgedError | None, precision: str) -> Outcome:
+    """`too_noisy` is None if the control broke down."""
+    if too_noisy:
+        subject = TRAINING_ERRORS[too_noisy.subject.metric]
+        effect = f"moves {subject} by {too_noisy.control_size:.3g}"
+    else:
+        effect = "makes it break down"
+    return Outcome(
+        Cause.CHAOTIC,
+        f"Rounding the FP32 loop as {precision} does, and changing nothing else, {effect}. A fault "
+        "could hide in that, so this run cannot show that there is none. Try fewer steps, a lower "
+        "learning rate, larger batches or weights that are already trained.",
+    )
+
+
+def drift() -> Outcome:
+    return Outcome(
+        Cause.DRIFT,
+        "No known fault explains that. Look for what else the function changes with the "
+        "precision, such as a kernel, then keep the worst tensors' modules in FP32.",
+    )
