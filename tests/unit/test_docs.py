@@ -54,6 +54,14 @@ def test_the_printed_results(page, first, capsys):
 
 
 @pytest.mark.slow
+def test_few_labels_and_slices(capsys):
+    page = "labels-and-slices.md"
+    exec("\n".join(blocks(page, "python")), {})
+    shown = [text for text in blocks(page, "text") if text.startswith(("intent", "forecast"))]
+    assert_same_verdicts(capsys.readouterr().out, "".join(shown))
+
+
+@pytest.mark.slow
 def test_from_a_failure_to_a_plan(pytester):
     sensor = blocks("verdicts.md", "python")[0]
     pytester.makepyfile(sensor=sensor)

@@ -179,7 +179,12 @@ def accuracy_result(
     fields = result_fields(case, configuration, outcome, evidence.audit)
     for warning in fields["warnings"]:
         warnings.warn(printable(f"{case.name}: {warning}"), stacklevel=1)
-    fields["warnings"] += tuple(judgement.notes)
+    if judgement.labelled:
+        note = (
+            f"the drop in accuracy is over all {evidence.examples:,} examples. FP32's accuracy, "
+            f"and precision, recall and F1, rest on the {judgement.labelled:,} labelled ones only."
+        )
+        fields["warnings"] += (note,)
     if left_out := evidence.calibration.examples:
         note = f"the verdict leaves out {counted(left_out, 'example')} that calibration used."
         fields["warnings"] += (note,)
@@ -194,6 +199,7 @@ def accuracy_result(
         metrics=judgement.metrics,
         classes=judgement.classes,
         slices=tuple(each.as_stored() for each in slices),
+        labelled=judgement.labelled,
         to_label=judgement.to_label,
         changed_examples=tuple(_changed_example(case, change, outcome) for change in worst),
         fallbacks=fallbacks,

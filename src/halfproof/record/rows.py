@@ -208,6 +208,9 @@ class AccuracyResult(Result):
         default=(), repr=False
     )
     changed_examples: tuple[ChangedExample, ...] = ()
+    labelled: Annotated[
+        Count | None, About("How many of the examples have labels, if only some do.")
+    ] = None
     to_label: Annotated[
         tuple[Count, ...], About("The positions of unlabelled examples whose two answers differ.")
     ] = field(default=(), repr=False)

@@ -53,6 +53,7 @@ class Judgement:
     It knows nothing of the model, so `halfproof score` gets one from files of predictions too.
 
     slice_metrics: what each slice of the data is judged by.
+    labelled: how many examples have labels, if only some do.
     to_label: the positions of the examples whose labels would settle the verdict.
     """
 
@@ -60,8 +61,8 @@ class Judgement:
     metrics: dict[str, Score]
     classes: dict[str, ClassScore] = field(default_factory=dict)
     slice_metrics: Sequence[SliceMetric] = field(default=(), compare=False)
+    labelled: int | None = None
     to_label: tuple[int, ...] = ()
-    notes: Sequence[str] = ()
 
 
 P = TypeVar("P", bound=Pair)

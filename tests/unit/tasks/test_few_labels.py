@@ -64,7 +64,7 @@ def test_a_disagreement_with_no_label_counts_both_as_a_loss_and_as_a_gain():
     assert list(few.to_label) == np.flatnonzero((fp32 != low) & ~labelled).tolist()
 
 
-def test_the_other_scores_are_those_of_the_labelled_part_and_a_note_says_so():
+def test_the_other_scores_are_those_of_the_labelled_part():
     truth, fp32, low = answers(3000, lost=5)
     few = judged(only(truth, np.arange(3000) < 200), fp32, low)
 
@@ -72,7 +72,7 @@ def test_the_other_scores_are_those_of_the_labelled_part_and_a_note_says_so():
     assert few.metrics["f1"].value == pytest.approx(
         f1_score(truth[:200], low[:200], average="macro")
     )
-    assert "rest on the 200 labelled ones only" in few.notes[0]
+    assert few.labelled == 200
 
 
 def test_labelled_losses_fail_it_whatever_the_rest_would_be():
@@ -150,7 +150,8 @@ def test_batches_with_and_without_targets_may_be_mixed(tied):
     data = [(x[:100], model(x[:100]).argmax(1)), (x[100:], None)]
     result = hp.check_accuracy(hp.Case("intent", model, data, hp.Classification()), "bf16")
 
-    assert result.examples == 3000
+    assert (result.examples, result.labelled) == (3000, 100)
+    assert "rest on the 100 labelled ones only" in str(result)
     assert list(result.to_label) == [at for at in differing if at >= 100]
     assert f"Label the {len(result.to_label)} unlabelled examples" in str(result)
 

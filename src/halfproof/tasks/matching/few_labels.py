@@ -133,16 +133,12 @@ class ClassificationAccumulator(Accumulator[LabelPair]):
         classes = _judge_classes(worst, best, max(self._max_class_drop, as_share(limit)))
         outcomes = [overall, *classes, *self._at_chance()]
 
-        note = (
-            f"the drop in accuracy is over all {self.examples:,} examples. FP32's accuracy, and "
-            f"precision, recall and F1, rest on the {labelled.examples:,} labelled ones only."
-        )
         by_slice = SliceMetric.of(ACCURACY, worst.counts)
         return Judgement(
             most_serious(outcomes, self.examples),
             scores,
             slice_metrics=[replace(by_slice, best_case=best.counts)],
-            notes=[note],
+            labelled=labelled.examples,
         )
 
     def _at_chance(self) -> list[Outcome]:
