@@ -121,7 +121,7 @@ def test_a_kernel_may_be_its_reference_compiled(clock, monkeypatch):
         return 2 * x
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
-    monkeypatch.setattr("halfproof.hardware.device.clock", count(0, 0.01).__next__)
+    monkeypatch.setattr("halfproof.hardware.device.clock", count(0, 0.125).__next__)
     kernel = hp.Kernel("double", torch.compile(reference), reference, vector, {"width": [8]})
     result = hp.check_op(kernel, "bf16", min_speedup=0.5)
     assert (result.verdict, len(result.speedups)) == ("pass", 4)
