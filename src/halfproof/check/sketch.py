@@ -47,6 +47,8 @@ _HIGHEST_MASK = -900
 _LARGEST_FRACTIONAL = 2**23  # past this, FP32 has only whole numbers
 _LARGEST = 1e30  # so that sums stay within FP32's range
 
+_Name = tuple[Any, ...]  # the keys that lead to a part of the outputs
+
 
 class _Folded(NamedTuple):
     """One side's outputs for one example, each as `_WIDTH` numbers."""
@@ -182,8 +184,8 @@ def _unpadded(row: Tensor) -> Tensor:
 
 
 def _folded(outputs: Sequence[Any]) -> _Folded:
-    floats = defaultdict(list)
-    ids = defaultdict(list)
+    floats: dict[_Name, list[NDArray[Any]]] = defaultdict(list)
+    ids: dict[_Name, list[NDArray[Any]]] = defaultdict(list)
     texts = []
     lengths = []
     for name, leaf in _leaves((), tuple(outputs)):
@@ -219,7 +221,7 @@ def _hashed(ids: NDArray[Any], seed: bytes) -> Floats:
     return _standardised(mixed / 2.0**64)
 
 
-def _leaves(name: tuple[Any, ...], value: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+def _leaves(name: _Name, value: Any) -> Iterator[tuple[_Name, Any]]:
     """The arrays and texts in `value`, each with its name. The items of a list share one."""
     if isinstance(value, Tensor) and is_dense(value):
         value = value.detach().cpu()

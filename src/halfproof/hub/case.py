@@ -7,12 +7,14 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from halfproof.check.sources import described, described_checkpoint
 from halfproof.data.source import ReadOptions
 from halfproof.errors import UsageError, require_one_of
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
 from halfproof.hub.kinds import KINDS
 from halfproof.hub.labels import parse_label_map
+from halfproof.record.sources import File
 from halfproof.tasks.case import Case
 
 PathName = str | PathLike[str]
@@ -121,9 +123,17 @@ def hub_jobs(
             raise UsageError(
                 "--slice-column names no slice: the data is not a table, or that column is empty."
             )
-        return case
+        return _with_sources(case, checkpoint, request)
 
     return [(kind, partial(build, kind)) for kind in kinds]
+
+
+def _with_sources(case: Case, checkpoint: Checkpoint, request: CaseRequest) -> Case:
+    """Digests the files now, as they were read, since they may be gone by the time of a check."""
+    is_folder = Path(checkpoint.location).is_absolute()
+    weights = described_checkpoint(checkpoint.location) if is_folder else File(checkpoint.location)
+    files = [described(path) for path in (*request.paths, *request.documents, *request.qrels)]
+    return replace(case, checkpoint=weights, revision=checkpoint.revision, data_files=files)
 
 
 def _paths(given: PathName | Iterable[PathName]) -> list[Path]:

@@ -97,3 +97,21 @@ def test_an_export_names_its_file_and_its_runtime(project):
     assert sources.candidate[0].sha256 == sha256(file.read_bytes()).hexdigest()
     assert sources.candidate[0].path == "net.onnx"
     assert sources.versions["onnxruntime"] == onnxruntime.__version__
+
+
+@pytest.mark.slow
+def test_a_hub_case_names_its_checkpoint_and_its_data_as_they_were_read(project):
+    transformers = pytest.importorskip("transformers")
+    from tiny_checkpoints import bert, texts, write
+
+    bert(project / "tuned", "ForSequenceClassification")
+    own = described(project / "tuned")
+    written(project / "tuned/checkpoint-500/optimizer.pt", b"no part of the model")
+    data = write(project / "texts.txt", texts(8))
+    read = described(data)
+    case = hp.hub_case(project / "tuned", data)
+    data.unlink()
+    sources = hp.check_accuracy(case, "fp32").sources
+    assert (sources.checkpoint, sources.data) == (own, (read,))
+    assert (own.path, read.path, len(read.sha256)) == ("tuned", "texts.txt", 64)
+    assert sources.versions["transformers"] == transformers.__version__
