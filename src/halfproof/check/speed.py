@@ -4,10 +4,9 @@ It audits one batch to prove that the precision really runs, times the candidate
 baseline in alternation, and then measures the memory of both.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from statistics import median
 from typing import Any
 
@@ -20,17 +19,17 @@ from halfproof.check.rows import result_fields
 from halfproof.check.session import Session, open_session
 from halfproof.check.sketch import workload_of
 from halfproof.check.skips import built_or_skipped
-from halfproof.errors import UsageError
+from halfproof.check.timed_work import EMULATED_EXAMPLES, TimedWork, first_examples
 from halfproof.hardware import machine
 from halfproof.hardware.precision import FP32
 from halfproof.isolation.own_process import in_own_process_if_needed
 from halfproof.isolation.runner import CandidateError, Runner
 from halfproof.record.limits import MemoryLimit, require_positive
+from halfproof.record.median import ROUNDS
 from halfproof.record.recommendation import MIN_SPEEDUP
 from halfproof.record.rows import Memory, SpeedResult, Speedup, Throughput
 from halfproof.record.verdicts import Cause, Outcome, worst
-from halfproof.stats.speed import judge_speed, median_ratio
-from halfproof.tasks.batch import Batch
+from halfproof.stats.speed import Timings, judge_speed, median_ratio
 from halfproof.tasks.case import Case
 from halfproof.timing.benchmark import Pass, Stopwatch, benchmark_pair, time_alone
 from halfproof.timing.memory import judge_memory, largest, measure_memory
@@ -40,9 +39,11 @@ DEFAULT_BUDGET = 60.0
 WIDEST_INTERVAL = 1.12
 _STOCK_FP32_ROUNDS = 10
 # Emulation can be 30 times slower than FP32. It is timed briefly, and only to show that.
-_EMULATED_EXAMPLES = 2
 _EMULATED_ROUNDS = 5
 _EMULATED_BUDGET = 1.0
+_PAIRS_TO_FIT = min(ROUNDS) + 1  # with one to spare
+# Under this it is the budget that is too small, and less work would only add noise.
+_LEAST_BUDGET_TO_CUT = 2.0
 
 
 def run_speed(
@@ -75,12 +76,6 @@ def run_speed(
     return in_own_process_if_needed(configuration, check)
 
 
-def timed_pass(case: Case, batches: Sequence[Batch], runner: Runner) -> Pass:
-    """The work that one timing covers: the task's timed call on each of the batches."""
-    call = case.task.timed_call(case.call)
-    return Pass([partial(runner.ready, batch, call) for batch in batches], runner.running)
-
-
 class _SpeedCheck:
     def __init__(self, case: Case, session: Session, min_speedup: float) -> None:
         self._case = case
@@ -96,12 +91,13 @@ class _SpeedCheck:
         self._stock = session.reference(first)
         is_native = machine.is_native(self._configuration.precision, self._stock.device)
         self._is_emulated = not (is_native or as_shipped)
-        if not self._is_emulated:
-            self._batches = self._whole_batches
-        elif self._candidate.is_user_supplied:  # it may take only whole batches
-            self._batches = [first]
-        else:
-            self._batches = [first_examples(first, self._stock)]
+        batches = self._whole_batches
+        if self._is_emulated:
+            batches = [first]
+            if not self._candidate.is_user_supplied:  # which may take only whole batches
+                batches = [first_examples(first, EMULATED_EXAMPLES, self._stock)]
+        self._audited = batches[0]
+        self._whole_work = self._work = TimedWork(case, batches)
 
     def run(self, budget: float | None, max_memory: MemoryLimit | None) -> SpeedResult:
         try:
@@ -120,8 +116,8 @@ class _SpeedCheck:
         runner = stock if self._candidate.is_reference else self._session.runner(self._candidate)
         call = self._case.task.timed_call(self._case.call)
         if budget is None:
-            stock.outputs(self._batches[0], call)
-            runner.outputs(self._batches[0], call)
+            stock.outputs(self._audited, call)
+            runner.outputs(self._audited, call)
             reason = "timing is off, as under xdist or --benchmark-disable."
             result = self._result(Outcome(Cause.NOT_TIMED, reason), audit)
         elif runner is stock:
@@ -141,7 +137,7 @@ class _SpeedCheck:
 
     def _audit(self) -> Audit:
         auditor = self._session.auditor(self._candidate)
-        audit = auditor.audit(self._batches[0])
+        audit = auditor.audit(self._audited)
         auditor.compare_outputs(self._case.batches(), audit)
         return audit
 
@@ -153,7 +149,7 @@ class _SpeedCheck:
         return self._result(
             Outcome(None, f"the baseline runs {rate:,.1f} {unit} a second."),
             audit,
-            examples=self._examples,
+            examples=self._work.examples,
             unit=unit,
             throughput=Throughput(rate, rate, rate),
             samples=tuple(samples),
@@ -163,7 +159,6 @@ class _SpeedCheck:
         """Times it against its baseline, and against stock FP32 too if that is another model."""
         candidate = self._candidate
         stock = self._stock
-        own_pass = self._pass(runner)
         baseline = self._session.runner(self._baseline) if self._baseline else stock
 
         # A backend's FP32 is judged against stock FP32 in a row of its own. A user-supplied
@@ -176,16 +171,16 @@ class _SpeedCheck:
         elif must_beat_both:
             budget /= 2
 
-        outcome, speedup, pairs = self._compare(baseline, own_pass, budget)
+        outcome, speedup, pairs = self._compare(baseline, runner, budget, may_cut=True)
         baseline_samples, own_samples = zip(*pairs, strict=True)
         stock_speedup = None
         stock_pairs = pairs
         if must_beat_both:
-            over_stock, stock_speedup, stock_pairs = self._compare(stock, own_pass, budget)
+            over_stock, stock_speedup, stock_pairs = self._compare(stock, runner, budget)
             outcome = _combined(outcome, baseline.candidate.name, over_stock)
         elif baseline is not stock:
             seconds_left = max(budget - sum(map(sum, pairs)), budget / 5)
-            timings = benchmark_pair(self._pass(stock), own_pass, stock.device, seconds_left)
+            timings = self._timings(stock, runner, seconds_left)
             # It goes on until it settles whether the report may say to ship this.
             _, stock_speedup, stock_pairs = judge_speed(timings, MIN_SPEEDUP)
             stock_speedup = replace(stock_speedup, limit=None)
@@ -194,10 +189,10 @@ class _SpeedCheck:
 
         stock_samples = [seconds for seconds, _ in stock_pairs]
         fp32_samples = own_samples if candidate.precision == FP32 else baseline_samples
-        return self._result(
+        result = self._result(
             outcome,
             audit,
-            examples=self._examples,
+            examples=self._work.examples,
             unit=self._case.task.unit,
             throughput=Throughput(
                 self._rate(stock_samples), self._rate(fp32_samples), self._rate(own_samples)
@@ -207,49 +202,78 @@ class _SpeedCheck:
             samples=own_samples,
             baseline_samples=baseline_samples,
         )
+        if self._work is self._whole_work:
+            return result
+        note = f"to fit the budget, a timed pass was cut from {self._whole_work} to {self._work}."
+        return replace(result, cut_short=True, warnings=(*result.warnings, note))
 
     def _compare(
-        self, baseline: Runner, own_pass: Pass, seconds: float
-    ) -> tuple[Outcome, Speedup, list[tuple[float, float]]]:
+        self, baseline: Runner, runner: Runner, seconds: float, may_cut: bool = False
+    ) -> tuple[Outcome, Speedup, list[Timings]]:
         """The verdict, the speed-up, and the baseline's and the candidate's time in each round."""
-        timings = benchmark_pair(self._pass(baseline), own_pass, self._stock.device, seconds)
-        if not self._is_emulated:
-            return judge_speed(timings, self._min_speedup, WIDEST_INTERVAL)
+        timings = self._timings(baseline, runner, seconds)
+        if self._is_emulated:
+            return self._show_emulation(timings)
+
+        whole = first = next(timings)
+        may_cut = may_cut and seconds >= _LEAST_BUDGET_TO_CUT
+        while may_cut and self._cut_to_fit(sum(first), seconds):
+            seconds = max(seconds - sum(first), seconds / 2)
+            timings = self._timings(baseline, runner, seconds)
+            first = next(timings)
+        timings = chain([first], timings)
+        outcome, speedup, pairs = judge_speed(timings, self._min_speedup, WIDEST_INTERVAL)
+        if first is not whole:
+            outcome = _unless_contradicted(outcome, whole, self._min_speedup)
+        return outcome, speedup, pairs
+
+    def _timings(self, baseline: Runner, runner: Runner, seconds: float) -> Iterator[Timings]:
+        return benchmark_pair(self._pass(baseline), self._pass(runner), runner.device, seconds)
+
+    def _cut_to_fit(self, pair_seconds: float, budget: float) -> bool:
+        """Halves the work until the pairs that a verdict needs should fit. False if it did not."""
+        before = self._work
+        while pair_seconds > budget / _PAIRS_TO_FIT:
+            half = self._work.halved(self._stock, may_split=not self._candidate.is_user_supplied)
+            if half is None:
+                break
+            pair_seconds *= half.units / self._work.units
+            self._work = half
+        return self._work is not before
+
+    def _show_emulation(self, timings: Iterator[Timings]) -> tuple[Outcome, Speedup, list[Timings]]:
         pairs = list(islice(timings, _EMULATED_ROUNDS))
         speedup = Speedup(median_ratio(pairs))
         reason = (
             f"this {self._configuration.device_type} only emulates "
             f"{self._configuration.precision}, at {speedup.value:.2f}x FP32's speed on "
-            f"{self._examples} examples."
+            f"{self._work.examples} examples."
         )
         return Outcome(Cause.NO_HARDWARE, reason), speedup, pairs
 
     def _pass(self, runner: Runner) -> Pass:
-        return timed_pass(self._case, self._batches, runner)
-
-    @property
-    def _examples(self) -> int:
-        return sum(batch.size for batch in self._batches)
+        return self._work.pass_of(runner)
 
     def _rate(self, samples: Sequence[float]) -> float:
         """The task's units, such as examples or tokens, in a second."""
-        units = sum(self._case.task.units_in(batch) for batch in self._batches)
-        return units / median(samples)
+        return self._work.units / median(samples)
 
     def _result(self, outcome: Outcome, audit: Audit | None = None, **fields: Any) -> SpeedResult:
         common = result_fields(self._case, self._configuration, outcome, audit)
-        workload = workload_of(self._batches[0], self._whole_batches) if audit else None
+        workload = workload_of(self._audited, self._whole_batches) if audit else None
         return SpeedResult(**common, workload=workload, **fields)
 
 
-def first_examples(batch: Batch, stock: Runner) -> Batch:
-    """The batch's first few examples, or all of it if the model cannot take a part."""
-    small = batch.take(range(min(batch.size, _EMULATED_EXAMPLES)))
-    try:
-        stock.outputs(small)
-    except UsageError:
-        return batch
-    return small
+def _unless_contradicted(outcome: Outcome, whole: Timings, min_speedup: float) -> Outcome:
+    """A verdict on a part of the work stands only if one timing of all of it agrees."""
+    ratio = median_ratio([whole])
+    if outcome.cause == Cause.NOISY or (ratio > min_speedup) == (outcome.cause is None):
+        return outcome
+    return Outcome(
+        Cause.NOISY,
+        f"{outcome.reason}\nBut that is on a part of the work, and one timing of all of it gave "
+        f"{ratio:.2f}x. To settle it, use a larger budget.",
+    )
 
 
 def _combined(over_baseline: Outcome, baseline_name: str, over_stock: Outcome) -> Outcome:

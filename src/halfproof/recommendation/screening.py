@@ -10,7 +10,7 @@ from itertools import islice
 
 from halfproof.candidates.configuration import Configuration
 from halfproof.check.session import Session, open_session
-from halfproof.check.speed import first_examples, timed_pass
+from halfproof.check.timed_work import EMULATED_EXAMPLES, TimedWork, first_examples
 from halfproof.hardware import machine
 from halfproof.isolation.own_process import in_own_process_if_needed
 from halfproof.isolation.runner import CandidateError, Runner
@@ -60,12 +60,12 @@ class Screener:
             return False
         if candidate.is_user_supplied:  # it may take only whole batches
             return False
-        few = first_examples(self._batches[0], self._stock)
+        few = first_examples(self._batches[0], EMULATED_EXAMPLES, self._stock)
         stock, own = (self._stopwatch(each, [few]) for each in (self._stock, runner))
         return _speedup(stock, own, _SECONDS_TO_TEST_EMULATION).value < 1
 
     def _stopwatch(self, runner: Runner, batches: Sequence[Batch]) -> Stopwatch:
-        return Stopwatch(timed_pass(self._case, batches, runner), runner.device)
+        return Stopwatch(TimedWork(self._case, batches).pass_of(runner), runner.device)
 
 
 def _speedup(stock: Stopwatch, own: Stopwatch, seconds: float) -> Speedup:

@@ -259,6 +259,7 @@ class SpeedResult(Result):
     kind: Literal["speed"] = "speed"
 
     examples: Annotated[Count, About("In one timed pass.")] = 0
+    cut_short: Annotated[Boolean, About("Whether a pass did less, to fit the budget.")] = False
     unit: Annotated[str, About("What the throughput counts: examples, or tokens.")] = "examples"
     throughput: Annotated[
         Throughput | None, About("Units a second, for stock FP32, the backend's FP32 and this row.")

@@ -190,6 +190,10 @@ class Task:
         """The call that a speed check times, given the case's."""
         return call
 
+    def with_half_the_work(self) -> Self | None:
+        """A copy whose timed call does half as much for each example, if there can be one."""
+        return None
+
     def units_in(self, batch: Batch) -> int:
         """How many of `unit` the timed call produces from this batch."""
         return batch.size

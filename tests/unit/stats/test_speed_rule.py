@@ -66,9 +66,42 @@ def test_a_wide_interval_is_narrowed_for_up_to_40_pairs(clock, seconds, pairs, l
     assert result.speedup.lower == pytest.approx(lower, abs=0.01)
 
 
-def test_a_budget_that_ends_before_the_first_look_gives_no_verdict(clock):
+def test_a_slow_model_that_less_work_does_not_speed_up_gets_no_verdict(clock):
     result = hp.check_speed(clock.case(4.0, 1.0), "bf16", budget=15)
-    assert (result.cause, len(result.samples), result.speedup.lower) == ("noisy", 3, None)
+    assert (result.cause, result.speedup.lower) == ("noisy", None)
+
+
+def test_a_slow_model_times_fewer_batches_and_keeps_their_size(clock):
+    case = clock.case(2.0, 1.0)
+    result = hp.check_speed(replace(case, data=case.data * 8, timed_batches=8), "bf16")
+
+    assert (result.verdict, result.cut_short, result.examples) == ("pass", True, 50)
+    assert result.throughput.value == pytest.approx(50)
+    assert "cut from 400 examples in 8 batches to 50 examples in one batch" in str(result)
+    assert {size for _, size, _ in clock.calls} == {50}
+
+
+def test_one_slow_batch_is_split_to_fit_the_budget(clock):
+    case = clock.case(lambda: 0.2 * clock.size, lambda: 0.1 * clock.size)
+    result = hp.check_speed(case, "bf16")
+
+    assert (result.verdict, result.examples) == ("pass", 12)
+    assert sum(result.samples + result.baseline_samples) <= 60
+
+
+@pytest.mark.parametrize(("whole", "part"), [(0.3, 0.1), (0.1, 0.3)])
+def test_a_speedup_that_only_a_smaller_batch_shows_is_no_verdict(clock, whole, part):
+    def low():
+        return clock.size * (whole if clock.size == 50 else part)
+
+    result = hp.check_speed(clock.case(lambda: 0.2 * clock.size, low), "bf16")
+    assert result.cause == "noisy"
+    assert f"one timing of all of it gave {0.2 / whole:.2f}x" in result.reason
+
+
+def test_a_model_that_fits_its_budget_is_timed_whole(clock):
+    result = hp.check_speed(clock.case(3.0, 2.0), "bf16")
+    assert (result.verdict, result.cut_short, result.examples) == ("pass", False, 50)
 
 
 def test_tuning_is_never_credited_to_the_precision(clock):

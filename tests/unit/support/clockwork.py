@@ -33,6 +33,7 @@ class Clock:
 
             def forward(self, x):
                 y = self.linear(x)
+                clock.size = len(x)  # of the latest batch, for a cost that depends on it
                 cost = fp32 if y.dtype == torch.float32 else low
                 seconds = cost() if callable(cost) else cost
                 clock.now += seconds / (tuning if PackedLinear.on(self.linear) else 1)

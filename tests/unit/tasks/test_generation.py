@@ -170,6 +170,13 @@ def test_speed_is_in_tokens_and_no_text_ends_early():
     )
 
 
+def test_a_timing_that_is_too_slow_generates_fewer_tokens_but_at_least_eight():
+    task = hp.Generation(max_new_tokens=20)
+    shorter = task.with_half_the_work()
+    assert (task.max_new_tokens, shorter.max_new_tokens) == (20, 10)
+    assert shorter.with_half_the_work() is None
+
+
 def test_only_one_batch_of_logits_is_alive_at_a_time():
     alive = []
 

@@ -1,10 +1,11 @@
 """Generating with the real cache, judged by FP32's replay of the same tokens."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ from halfproof.tasks.runner import ModelCall, ModelRunner
 from halfproof.tasks.statistics import StatisticsAccumulator
 
 # Every step after the first runs the same operators, and watching them is slow.
+_FEWEST_TIMED_TOKENS = 8  # with fewer, a timing is mostly of reading the prompt
 _WATCHED_TOKENS = 8
 _CACHES = ("past_key_values", "cache", "cache_params")
 GREEDY = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
@@ -77,6 +79,13 @@ class Generation(Task):
 
     def timed_call(self, call: ModelCall | None) -> ModelCall:
         return partial(_generate_counted, call, self.max_new_tokens)
+
+    def with_half_the_work(self) -> Self | None:
+        if self.max_new_tokens < 2 * _FEWEST_TIMED_TOKENS:
+            return None
+        shorter = copy(self)
+        shorter.max_new_tokens //= 2
+        return shorter
 
     def units_in(self, batch: Batch) -> int:
         return batch.size * self.max_new_tokens
