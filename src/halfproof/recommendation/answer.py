@@ -7,7 +7,7 @@ import torch
 from halfproof.recommendation.attempt import Attempt
 from halfproof.recommendation.search import Search
 from halfproof.record.recommendation import Recommendation, TriedConfiguration
-from halfproof.record.rows import Memory
+from halfproof.record.rows import Memory, Result
 from halfproof.record.verdicts import Cause, Outcome, Verdict
 from halfproof.tasks.case import Case
 
@@ -16,7 +16,7 @@ def answer_of(search: Search, cases: Sequence[Case]) -> Recommendation:
     timed_case = cases[-1]
     chosen = search.winner or search.fp32
     losers = [each for each in search.attempts if each is not chosen]
-    others = tuple(each.record(timed_case, _why_it_lost(each)) for each in losers)
+    others = tuple(each.record(timed_case, _why_it_lost(each, search)) for each in losers)
     outcome = _outcome(search, others)
 
     smallest = None
@@ -27,7 +27,9 @@ def answer_of(search: Search, cases: Sequence[Case]) -> Recommendation:
     threads = None
     if chosen.configuration.device_type == "cpu":
         threads = chosen.configuration.threads or torch.get_num_threads()
-    rows = chosen.proof.rows if chosen.proof else ()
+    rows: list[Result] = list(chosen.proof.rows) if chosen.proof else []
+    if chosen.speed_row is not None:
+        rows.append(chosen.speed_row)
     ran_out_of_time = outcome.verdict == Verdict.SKIPPED
     return Recommendation(
         **vars(chosen.record(timed_case, outcome)),
@@ -58,9 +60,11 @@ def _outcome(search: Search, others: Sequence[TriedConfiguration]) -> Outcome:
     return Outcome(None, "no other configuration is both safe and faster.")
 
 
-def _why_it_lost(attempt: Attempt) -> Outcome:
+def _why_it_lost(attempt: Attempt, search: Search) -> Outcome:
     if attempt.why_out:
         return attempt.why_out
+    if attempt.proof is None and search.is_fp32_at_fault():
+        return Outcome(Cause.UNAVAILABLE, "not checked, since stock FP32 itself did not pass.")
     reason = f"it runs at {attempt.speed:.2f}x stock FP32's speed"
     if attempt.proof is None:
         return Outcome(Cause.SLOW, f"{reason}, and its accuracy was not checked.")

@@ -74,7 +74,7 @@ class Search:
 
     def _contenders(self) -> list[Attempt]:
         """Those that are not settled yet, and look fast enough to become the answer."""
-        if self._is_fp32_at_fault():
+        if self.is_fp32_at_fault():
             return []
         return [each for each in self.attempts if each.is_open and self._would_win(each)]
 
@@ -107,7 +107,7 @@ class Search:
         """Finds out if the model and the data can prove anything, from FP32's cached outputs."""
         self._steps.check_accuracy(self.fp32, self._budget.ends)
 
-    def _is_fp32_at_fault(self) -> bool:
+    def is_fp32_at_fault(self) -> bool:
         proof = self.fp32.proof
         return self.fp32.has_failed or (
             proof is not None and proof.outcome.cause == Cause.AT_CHANCE
@@ -115,7 +115,7 @@ class Search:
 
     def _is_worth_compiling(self, configuration: Configuration) -> bool:
         compiler = configuration.candidate
-        if self._is_fp32_at_fault() or compiler.why_unavailable():
+        if self.is_fp32_at_fault() or compiler.why_unavailable():
             return False
         precision = configuration.precision
         alike = [each for each in self.attempts if each.configuration.precision == precision]

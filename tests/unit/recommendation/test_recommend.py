@@ -285,6 +285,7 @@ def test_damaged_weights_get_no_recommendation(clock):
     assert (bool(advice), advice.verdict) == (False, "fail")
     assert sum(bool(other.harms) for other in advice.others) == 1
     assert str(advice).startswith("Nothing is recommended")
+    assert "no faster than the answer" not in str(advice)
 
 
 def test_a_budget_too_short_for_fp32_is_no_pass(clock):
