@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 
-from halfproof.data.columns import LABEL, ColumnRole
+from halfproof.data.columns import LABEL, ColumnRole, normalize_name
 from halfproof.data.examples import whole_label
 from halfproof.data.source import ReadOptions, Source
 from halfproof.data.table import read_table
@@ -18,6 +18,7 @@ from halfproof.errors import UsageError
 from halfproof.text import spreadsheet_cell
 
 KEY = "halfproof_id"
+_HEADER_CHARACTERS = 1000  # a spreadsheet may put a title above the header
 _KEY_COLUMN = ColumnRole("id", f"it the name {KEY}", (KEY,))
 
 
@@ -49,8 +50,7 @@ def write_to_label(path: Path, rows: Iterable[Mapping[str, str]], encoding: str 
 
 
 def holds_given_labels(source: Source) -> bool:
-    header, _, _ = source.text.lstrip().partition("\n")
-    return KEY in header.casefold()
+    return KEY in normalize_name(source.text[:_HEADER_CHARACTERS])
 
 
 def read_given_labels(source: Source) -> list[GivenLabel]:

@@ -67,7 +67,7 @@ def test_the_file_that_it_writes_is_read_back_as_labels(check, tmp_path):
 
     # A spreadsheet may change the delimiter and the texts, and a labeller may stop early.
     filled = [f"{row[KEY]};#NAME?;B" for row in rows[1:]]
-    write(tmp_path / "todo.csv", [f"{KEY};text;label", f"{rows[0][KEY]};x;", *filled])
+    write(tmp_path / "todo.csv", ["sep=;", f"{KEY};text;label", f"{rows[0][KEY]};x;", *filled])
     second = check("--data=inputs.txt", "--data=todo.csv")
     assert (second["examples"], second["to_label"]) == (300, first["to_label"][:1])
     assert "accuracy" in second["metrics"]
