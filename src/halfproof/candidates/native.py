@@ -1,5 +1,6 @@
 """The default backend: stock PyTorch, under autocast, with its weights cast, or quantised."""
 
+import inspect
 import warnings
 from copy import copy
 from functools import partial
@@ -14,6 +15,7 @@ from halfproof.candidates.dynamic_int8 import quantising_steps, why_no_quantiser
 from halfproof.casting.loader import Loader
 from halfproof.casting.plan import Plan
 from halfproof.casting.runtime.pretrained import quietly
+from halfproof.casting.runtime.recurrent import flatten_rnns
 from halfproof.errors import UsageError
 from halfproof.hardware.precision import FP32, Precision
 from halfproof.hardware.switches import state_preserved
@@ -27,6 +29,7 @@ class Native(Backend):
     precisions: ClassVar[tuple[str, ...]] = ("fp32", "tf32", "bf16", "fp16", "int8")
     takes_plan = True
     _quantising: list[str] | None = None  # the steps for the model that it was built for
+    _has_bf16_rnn: bool | None = None  # looked for only where a cast could leave one on a GPU
 
     def __init__(
         self, precision: Precision | str, mode: str | None = None, plan: Plan | None = None
@@ -42,11 +45,16 @@ class Native(Backend):
         return reason or (why_no_quantiser() if self.mode == DYNAMIC else None)
 
     def built_for(self, case: Case) -> Self:
-        if self.mode != DYNAMIC or self._quantising:
-            return self
-        built = copy(self)
-        with state_preserved(torch.device("cpu")):
-            built._quantising = quantising_steps(case.build())
+        is_bf16_cast = self.mode == "cast" and self.precision.dtype == torch.bfloat16
+        if self.mode == DYNAMIC and not self._quantising:
+            built = copy(self)
+            built._quantising = quantising_steps(_model_of(case))
+        elif is_bf16_cast and self._has_bf16_rnn is None and torch.cuda.is_available():
+            built = copy(self)
+            modules = _model_of(case).modules()
+            built._has_bf16_rnn = any(isinstance(module, nn.RNNBase) for module in modules)
+        else:
+            built = self
         return built
 
     @property
@@ -67,7 +75,11 @@ class Native(Backend):
         if dtype == torch.float32 or self.mode == "autocast":
             return []
         if self.mode == "cast":
-            return [_CASTS.get(dtype, f"model.to({dtype})")]
+            steps = [_CASTS.get(dtype, f"model.to({dtype})")]
+            if self._has_bf16_rnn and torch.device(device).type == "cuda":
+                # With its source, so that the code needs only torch.
+                steps += [inspect.getsource(flatten_rnns).strip(), "flatten_rnns(model)"]
+            return steps
         if self.loads_again:
             return self.loading(dtype, device)
         return [f"hp.cast_as_pretrained(model, {dtype})"]
@@ -93,6 +105,11 @@ class Native(Backend):
         if self.plan or self.mode == "autocast" or dtype == torch.float32:
             return prepared
         return prepared.wrapped_in(partial(with_inputs_cast, dtype))
+
+
+def _model_of(case: Case) -> nn.Module:
+    with state_preserved(torch.device("cpu")):
+        return case.build()
 
 
 def _require_same_weights(fp32: nn.Module, loaded: nn.Module, loader: Loader) -> None:

@@ -15,6 +15,7 @@ from torch import nn
 from halfproof.casting import whole_model
 from halfproof.casting.runtime import apply
 from halfproof.casting.runtime.forwards import this_thread
+from halfproof.casting.runtime.recurrent import flatten_rnns
 from halfproof.hardware.machine import DTYPES
 
 _LONGEST_LIST = 80
@@ -70,6 +71,9 @@ def whole_model_source(precision: str, mode: str) -> str:
     elif mode == "cast":
         steps = ["model.to(DTYPE)", *_CAST_INPUTS]
         functions.append(whole_model.with_inputs_cast)
+        if precision == "bf16":  # model.to flattens an RNN of any other dtype
+            steps.append("flatten_rnns(model)")
+            functions.append(flatten_rnns)
     else:
         steps = ["cast_as_loaded(model)", *_CAST_INPUTS]
         functions += [whole_model.with_inputs_cast, whole_model.cast_as_loaded]

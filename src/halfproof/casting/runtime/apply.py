@@ -13,6 +13,7 @@ from halfproof.casting.runtime.forwards import Autocast, CastInputs, KeptInFp32
 from halfproof.casting.runtime.methods import method_names
 from halfproof.casting.runtime.patterns import resolve
 from halfproof.casting.runtime.pretrained import follow_from_pretrained
+from halfproof.casting.runtime.recurrent import flatten_rnns
 from halfproof.casting.runtime.tied_weights import SyncTiedWeights, TiedWeight
 from halfproof.errors import UsageError
 
@@ -156,4 +157,4 @@ def _set_floats(module: nn.Module, state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
         setattr(module, name, tensor)
     if isinstance(module, nn.RNNBase):
-        module.flatten_parameters()
+        flatten_rnns(module)
