@@ -1,6 +1,7 @@
 """The cases that every run of the suite judges."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 import torch
@@ -22,9 +23,9 @@ def seeded_block() -> BertBlock:
     return block
 
 
-def seeded_tokens() -> list[tuple[torch.Tensor, None]]:
+def seeded_tokens(batch_size: int = 8) -> list[tuple[torch.Tensor, None]]:
     generator = torch.Generator().manual_seed(1)
-    return [(torch.randn(8, 128, BlockConfig.width, generator=generator), None)]
+    return [(torch.randn(batch_size, 128, BlockConfig.width, generator=generator), None)]
 
 
 gru_ner = taggers.case("gru-ner")
@@ -33,14 +34,22 @@ bert_block = hp.Case("bert-block", model=seeded_block, data=seeded_tokens, task=
 
 CASES = (gru_ner, bert_ner, bert_block)
 
+# A GPU finishes those batches faster than Python launches their kernels, so a speed check would
+# count only the launches, and autocast adds some. These give an H100 milliseconds of FP32 work.
+gru_ner_on_gpu = taggers.case("gru-ner", batch_size=2048)
+bert_ner_on_gpu = taggers.case("bert-ner", batch_size=2048)
+bert_block_on_gpu = replace(bert_block, data=partial(seeded_tokens, 64))
+
 
 def every_way(*, threads: Sequence[int] | None = None) -> Callable[[Test], Test]:
     """`hp.parametrize` for the cases. With `threads` it is for their speed."""
-    ways = partial(hp.parametrize, threads=threads)
-    on_cpu = partial(ways, gru_ner, devices=["cpu"])
-    marks = [ways(bert_ner, bert_block), on_cpu(precisions=["fp32", "bf16"])]
+    on_cpu = partial(hp.parametrize, devices=["cpu"], threads=threads)
+    marks = [on_cpu(bert_ner, bert_block), on_cpu(gru_ner, precisions=["fp32", "bf16"])]
     # The fused GRU has no FP16 form, so that benchmark would be of a stock GRU against a tuned one.
-    marks.append(on_cpu(precisions=["fp16"], backends=["native"] if threads else None))
-    if torch.cuda.is_available():  # where autocast runs a GRU in FP16, whatever it is asked for
-        marks.append(ways(gru_ner, devices=["cuda"], modes=["cast"]))
+    marks.append(on_cpu(gru_ner, precisions=["fp16"], backends=["native"] if threads else None))
+    if torch.cuda.is_available():
+        on_gpu = partial(hp.parametrize, devices=["cuda"], threads=threads)
+        marks.append(on_gpu(bert_ner_on_gpu, bert_block_on_gpu))
+        # There autocast runs a GRU in FP16, whatever it is asked for.
+        marks.append(on_gpu(gru_ner_on_gpu, modes=["cast"]))
     return lambda test: reduce(lambda marked, mark: mark(marked), marks, test)

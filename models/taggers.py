@@ -27,11 +27,11 @@ def trained(name: str) -> GruTagger | BertTagger:
     return model.eval()
 
 
-def case(name: str, split: str = "test") -> hp.Case:
+def case(name: str, split: str = "test", batch_size: int = 50) -> hp.Case:
     return hp.Case(
         name,
         model=partial(trained, name),
-        data=partial(hkcancor.batches, split, size=50),
+        data=partial(hkcancor.batches, split, size=batch_size),
         task=hp.Tagging(hkcancor.LABELS, show=hkcancor.NAME_TYPES),
         reference=json.loads((WEIGHTS / f"{name}.json").read_text())[split],
         timed_batches=10,
