@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import AliasChoices, ConfigDict, Field, field_validator
 
 from halfproof.data.json_records import holds_json, records_in, with_dicts
 from halfproof.data.json_shapes import Shape
@@ -20,13 +20,26 @@ class Question:
     answers: list[str] | None  # empty if the passage has no answer, and None if they are not given
     path: Path
     within: str  # its line, or the keys that lead to it
+    slice: str
 
     @property
     def place(self) -> str:
         return f"{self.path}, {self.within}"
 
 
-class _Question(Shape):
+class _Part(Shape):
+    model_config = ConfigDict(extra="allow")  # any key may name a slice
+
+    def slice_in(self, source: Source) -> str:
+        """Its value for the key that --slice-column names, or "" if it has none."""
+        key = source.options.slice_column
+        value = None if key is None else dict(self).get(str(key).casefold())
+        if isinstance(value, list | dict):
+            raise UsageError(f"{source.path}: --slice-column names {key!r}, a list or an object.")
+        return "" if value is None else str(value).strip()
+
+
+class _Question(_Part):
     question: str = Field(min_length=1)
     answers: list[str] | None = Field(None, validation_alias=AliasChoices("answers", "answer"))
     is_impossible: bool | None = None
@@ -42,7 +55,8 @@ class _Question(Shape):
         listed = answers if isinstance(answers, list) else [answers]
         return [each.get("text") if isinstance(each, dict) else each for each in listed]
 
-    def about(self, passage: str, path: Path, within: str) -> Question:
+    def about(self, passage: str, source: Source, within: str, outer_slice: str = "") -> Question:
+        path = source.path
         answers = self.answers and [answer for answer in self.answers if answer]
         if self.is_impossible:
             if answers:
@@ -50,7 +64,8 @@ class _Question(Shape):
             answers = []
         elif self.is_impossible is False and not answers:
             answers = None  # it has an answer, which the file withholds
-        return Question(self.question, passage, answers, path, within)
+        name = self.slice_in(source) or outer_slice
+        return Question(self.question, passage, answers, path, within, name)
 
 
 class _Row(_Question):
@@ -61,12 +76,12 @@ class _Rows(Shape):
     data: list[_Row]
 
 
-class _Paragraph(Shape):
+class _Paragraph(_Part):
     context: str = Field(min_length=1)
     qas: list[_Question]
 
 
-class _Article(Shape):
+class _Article(_Part):
     paragraphs: list[_Paragraph]
 
 
@@ -82,7 +97,7 @@ def read_questions(source: Source, may_mix: bool = False) -> list[Question]:
         )
     questions: list[Question] = []
     for line, record in records_in(source):
-        questions += _questions_in(with_dicts(tuple(record)), source.path, line)
+        questions += _questions_in(with_dicts(tuple(record)), source, line)
     if not questions:
         raise UsageError(f"{source.path} holds no questions.")
     # A test set that withholds its answers has an empty list for every question.
@@ -97,24 +112,27 @@ def read_questions(source: Source, may_mix: bool = False) -> list[Question]:
     return questions
 
 
-def _questions_in(record: dict[str, Any], path: Path, line: int) -> Iterator[Question]:
+def _questions_in(record: dict[str, Any], source: Source, line: int) -> Iterator[Question]:
     """The questions in one outermost object: a row, an article, or a whole file of either."""
+    path = source.path
     match record:
         case {"data": [{"context": _}, *_]}:
             for at, row in enumerate(_Rows.read(record, str(path)).data):
-                yield row.about(row.context, path, f"data[{at}]")
+                yield row.about(row.context, source, f"data[{at}]")
         case {"data": _}:
             for at, article in enumerate(_Articles.read(record, str(path)).data):
-                yield from _questions_of(article, path, f"data[{at}].")
+                yield from _questions_of(article, source, f"data[{at}].")
         case {"paragraphs": _}:
             article = _Article.read(record, f"{path}, line {line}")
-            yield from _questions_of(article, path, f"line {line}, ")
+            yield from _questions_of(article, source, f"line {line}, ")
         case _:
             row = _Row.read(record, f"{path}, line {line}")
-            yield row.about(row.context, path, f"line {line}")
+            yield row.about(row.context, source, f"line {line}")
 
 
-def _questions_of(article: _Article, path: Path, prefix: str) -> Iterator[Question]:
+def _questions_of(article: _Article, source: Source, prefix: str) -> Iterator[Question]:
     for number, paragraph in enumerate(article.paragraphs):
+        name = paragraph.slice_in(source) or article.slice_in(source)
         for at, question in enumerate(paragraph.qas):
-            yield question.about(paragraph.context, path, f"{prefix}paragraphs[{number}].qas[{at}]")
+            within = f"{prefix}paragraphs[{number}].qas[{at}]"
+            yield question.about(paragraph.context, source, within, name)

@@ -35,10 +35,13 @@ class LazyBatches(Sequence[Any]):
             return LazyBatches(self.groups[index], self.decode)
         return self.decode(self.groups[index])
 
-    def example_at(self, position: int) -> Any:
-        """The example at a position in the user's data."""
-        index = self.order.index(position) if self.order else position
-        return [example for group in self.groups for example in group][index]
+    @property
+    def examples(self) -> list[Any]:
+        """The examples, in the user's order."""
+        as_run = [example for group in self.groups for example in group]
+        if not self.order:
+            return as_run
+        return [as_run[index] for index in sorted(range(len(as_run)), key=self.order.__getitem__)]
 
 
 def group_by_length(

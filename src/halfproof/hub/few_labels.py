@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from halfproof.data.examples import Text, TextPair
@@ -23,12 +24,16 @@ def split_off_labels(sources: Sequence[Source]) -> tuple[list[Source], list[Give
     """The files of examples, and the labels in the files that `--to-label` wrote."""
     of_examples = [source for source in sources if not holds_given_labels(source)]
     if not of_examples:
-        raise UsageError(
-            f"{sources[0].path} holds only the examples to label. Give the data that they came "
-            "from too, as another --data."
-        )
+        raise only_labels(sources[0].path)
     of_labels = filter(holds_given_labels, sources)
     return of_examples, [label for source in of_labels for label in read_given_labels(source)]
+
+
+def only_labels(path: Path) -> UsageError:
+    return UsageError(
+        f"{path} holds only the examples to label. Give the data that they came from too, as "
+        "another --data."
+    )
 
 
 def labels_by_key(

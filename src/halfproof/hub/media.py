@@ -11,6 +11,7 @@ from halfproof.data.media.folders import Media, pooled
 from halfproof.data.source import ReadOptions
 from halfproof.hub.batches import LazyBatches
 from halfproof.hub.kind import CaseRequest
+from halfproof.hub.notes import slices_of
 from halfproof.progress import progress_bar
 from halfproof.tasks.base import Task
 from halfproof.tasks.case import Case
@@ -22,24 +23,35 @@ _NO_LABELS = (
 
 
 def examples_in(
-    request: CaseRequest, read: Callable[[Path, ReadOptions], list[Media]]
+    request: CaseRequest, read: Callable[[Path, ReadOptions], list[Media]], may_mix: bool = False
 ) -> list[Media]:
-    """The images or clips under every --data path. `read` lists those under one."""
+    """The images or clips under every --data path. `read` lists those under one.
+
+    may_mix: allows that only some of them have labels.
+    """
     found = [example for path in request.paths for example in read(path, request.read_options)]
-    return pooled([replace(each, target=None) for each in found] if request.no_labels else found)
+    examples = pooled(found, may_mix or request.no_labels)
+    return [replace(each, target=None) for each in examples] if request.no_labels else examples
 
 
 def media_case(
-    request: CaseRequest, model: Any, data: LazyBatches, task: Task, **options: Any
+    request: CaseRequest,
+    model: Any,
+    data: LazyBatches,
+    task: Task,
+    notes: Sequence[str] = (),
+    **options: Any,
 ) -> Case:
-    lacks_labels = data.groups[0][0].target is None and not request.no_labels
-    notes = [_NO_LABELS] if lacks_labels else []
+    examples = data.examples
+    if not request.no_labels and all(example.target is None for example in examples):
+        notes = [*notes, _NO_LABELS]
     return Case(
         request.name,
         model,
         data,
         task,
         order=data.order,
+        slices=slices_of(examples),
         example_text=partial(path_of, data),
         notes=notes,
         **options,
@@ -48,7 +60,7 @@ def media_case(
 
 def path_of(data: LazyBatches, position: int) -> str:
     """The file of the example at a position in the user's data."""
-    example = data.example_at(position)
+    example = data.examples[position]
     return f"{example.path}, from {example.offset:g} s" if example.offset else str(example.path)
 
 

@@ -1,7 +1,7 @@
 """Helpers that add a note to a text model's row when examples are unlabelled, repeated or cut."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from halfproof.data.examples import Example, place
 from halfproof.data.source import Source
@@ -63,7 +63,12 @@ def note_cut(cut: Sequence[Example], total: int, noun: str, limit: int, notes: l
         )
 
 
-def slices_of(examples: Iterable[Example]) -> list[str] | None:
+class Sliced(Protocol):
+    @property
+    def slice(self) -> str: ...
+
+
+def slices_of(examples: Iterable[Sliced]) -> list[str] | None:
     """`Case.slices`, from the --slice-column."""
     names = [example.slice for example in examples]
     return names if any(names) else None

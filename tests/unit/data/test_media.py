@@ -54,6 +54,15 @@ def test_metadata_labels_images_if_it_has_labels(tmp_path):
     ]
 
 
+def test_metadata_names_the_slices_of_images_and_clips(tmp_path):
+    touch(tmp_path, "cat/a.png b.png")
+    (tmp_path / "metadata.csv").write_text("file_name,text,site\ncat/a.png,hi,Oslo\nb.png,ho,\n")
+    options = ReadOptions(slice_column="site")
+    images, clips = list_images(tmp_path, options), list_clips(tmp_path, options)
+    assert [(each.target, each.slice) for each in images] == [("cat", "Oslo"), (None, "")]
+    assert [(each.target, each.slice) for each in clips] == [("hi", "Oslo"), ("ho", "")]
+
+
 def test_folders_that_are_unclear_are_refused(tmp_path):
     touch(tmp_path, "cat/a.jpg stray.jpg empty/.DS_Store")
     with pytest.raises(UsageError, match=r"a\.jpg has a label, but .*stray\.jpg has none"):

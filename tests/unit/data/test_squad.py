@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from halfproof.data.source import Source
+from halfproof.data.source import ReadOptions, Source
 from halfproof.data.squad import read_questions
 from halfproof.errors import UsageError
 
@@ -24,10 +24,10 @@ def article(qas):
     return {"title": "Zoë", "paragraphs": [{"context": PASSAGE, "qas": qas}]}
 
 
-def read(tmp_path, *values):
+def read(tmp_path, *values, **options):
     path = tmp_path / "dev.json"
     path.write_text("\n".join(map(json.dumps, values)))
-    return read_questions(Source.open(path))
+    return read_questions(Source.open(path, ReadOptions(**options)))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,13 @@ def test_a_file_that_withholds_its_answers_has_no_labels(answers, tmp_path):
 def test_a_malformed_question_is_named_with_its_cause(second, message, tmp_path):
     with pytest.raises(UsageError, match=message):
         read(tmp_path, {"data": [article([QAS[0], second])]})
+
+
+def test_a_slice_is_named_by_the_nearest_part_that_has_the_key(tmp_path):
+    data = {"data": [article([QAS[0], QAS[1] | {"Title": "Hard"}])]}
+    assert [each.slice for each in read(tmp_path, data, slice_column="title")] == ["Zoë", "Hard"]
+    with pytest.raises(UsageError, match="names 'answers', a list or an object"):
+        read(tmp_path, data, slice_column="answers")
 
 
 def test_other_files_are_refused(tmp_path):

@@ -125,8 +125,9 @@ def test_without_answers_the_low_precision_is_scored_against_fp32s(tmp_path):
 
 
 def test_questions_about_one_passage_become_neighbours(finder, tmp_path):
-    rows = [row(6, 1, f"ask w{at}", seed=at % 2) for at in range(4)]
-    case = hp.hub_case(finder, write(tmp_path / "dev.jsonl", rows))
+    rows = [row(6, 1, f"ask w{at}", seed=at % 2) | {"year": at} for at in range(4)]
+    case = hp.hub_case(finder, write(tmp_path / "dev.jsonl", rows), slice_column="year")
+    assert case.slices == ["0", "2", "1", "3"]
     assert [case.text_of(at)[-2:] for at in range(4)] == ["w0", "w2", "w1", "w3"]
 
 

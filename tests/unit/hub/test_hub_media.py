@@ -10,6 +10,7 @@ from printed_code import assert_pretrained_code_gives_the_judged_outputs
 
 import halfproof as hp
 from halfproof.cli import main
+from halfproof.data.to_label import write_to_label
 from halfproof.hub.speech import normalize_transcript
 from halfproof.hub.synonyms import Synonyms
 
@@ -84,6 +85,35 @@ def test_a_flat_folder_is_judged_against_fp32_and_changed_files_are_named(resnet
     assert (result.verdict, result.changed) == ("fail", 7)
     assert result.metrics["agreement"].value == pytest.approx(2 / 3)
     assert result.changed_examples[0].text.endswith("red0.PNG")
+
+
+def test_images_need_labels_only_where_their_answers_differ(resnet, tmp_path):
+    photos = tmp_path / "photos"
+    for colour in COLOURS.values():
+        paint(photos, colour, 7)
+    rows = ["photos/lime0.PNG,green,day", "photos/blue0.PNG,azure,night", "photos/blue1.PNG,,day"]
+    known = tmp_path / "known.csv"
+    known.write_text("\n".join(["file_name,label,light", *rows]))
+
+    def blind_to_red(model):
+        model.classifier[1].bias.data[0] = -9
+        return model.bfloat16()
+
+    blind = hp.Candidate("blind", "bf16", blind_to_red)
+    case = hp.hub_case(resnet, [photos, known], slice_column="light")
+    assert (case.slices[:3], case.slices[7], case.notes) == (["night", "day", ""], "day", [])
+    result = hp.check_accuracy(case, blind)
+    assert (result.examples, result.to_label) == (21, tuple(range(14, 21)))
+
+    labels = tmp_path / "labels.csv"
+    write_to_label(labels, map(case.example_row, result.to_label), None)
+    labels.write_bytes(labels.read_bytes().replace(b".PNG,", b".PNG,Scarlet"))
+    (photos / "red0.PNG").rename(photos / "a.PNG")
+    result = hp.check_accuracy(hp.hub_case(resnet, [photos, known, labels]), blind)
+    assert (result.cause, result.to_label) == ("accuracy", ())
+    assert result.metrics["accuracy"].drop == pytest.approx(1 / 3)
+    with pytest.raises(hp.UsageError, match="holds only the examples to label"):
+        hp.hub_case(resnet, labels)
 
 
 def test_a_bad_image_is_named_before_the_weights_are_loaded(resnet, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
@@ -22,6 +22,7 @@ class Media:
     target: str | None = None
     offset: float = 0  # in seconds, for a clip that is a part of its file
     duration: float | None = None  # None for all the rest
+    slice: str = ""
 
 
 M = TypeVar("M", bound=Media)
@@ -41,10 +42,13 @@ def files_under(folder: Path) -> Iterator[Path]:
         yield from (here / name for name in sorted(files) if _is_example(name))
 
 
-def pooled(examples: Iterable[M]) -> list[M]:
+def pooled(examples: Iterable[M], may_mix: bool = False) -> list[M]:
     """Joins examples from several places. Raises if one repeats, or if only some have labels.
 
     Counting an example twice would narrow the interval with no new evidence.
+
+    may_mix: allows that only some have labels. An example may then be listed again, to give it
+        its label or its slice, and still counts once.
     """
     found: dict[tuple[Path, float], M] = {}
     by_labelled: dict[bool, Path] = {}
@@ -52,9 +56,14 @@ def pooled(examples: Iterable[M]) -> list[M]:
         by_labelled.setdefault(example.target is not None, example.path)
         # Only the folder is resolved. In the hub's cache, files with equal content link to one.
         key = example.path.parent.resolve() / example.path.name, example.offset
-        if found.setdefault(key, example) is not example:
+        earlier = found.setdefault(key, example)
+        if earlier is example:
+            continue
+        if not may_mix or None not in (earlier.target, example.target):
             raise UsageError(f"{example.path} is in the data twice. Give each file once.")
-    if len(by_labelled) > 1:
+        target, name = earlier.target or example.target, earlier.slice or example.slice
+        found[key] = replace(earlier, target=target, slice=name)
+    if len(by_labelled) > 1 and not may_mix:
         raise UsageError(
             f"{by_labelled[True]} has a label, but {by_labelled[False]} has none. To judge both "
             "by FP32's own answers, give --no-labels."

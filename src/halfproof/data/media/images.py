@@ -13,7 +13,7 @@ import numpy as np
 from halfproof.data.columns import LABEL
 from halfproof.data.examples import whole_label
 from halfproof.data.media.folders import Media, files_under
-from halfproof.data.media.metadata import file_names, find_metadata, locate
+from halfproof.data.media.metadata import file_names, find_metadata, locate, with_slices
 from halfproof.data.source import ReadOptions
 from halfproof.data.table import read_table
 from halfproof.errors import UsageError
@@ -60,16 +60,25 @@ class Frame:
 
 
 def list_images(path: Path, options: ReadOptions) -> list[Media]:
-    """Lists the images. A class is the label in the metadata, or else the image's subfolder."""
+    """Lists the images. A class is the label in the metadata, or else the image's subfolder.
+
+    An image whose label is empty, or that is in no subfolder, has none.
+    """
     source = find_metadata(path, options)
     if source is not None:
         table = read_table(source)
         names = file_names(table)
         if not path.is_dir() or table.find(LABEL, options.label_column) is not None:
-            labels = table.read(table.require(LABEL, options.label_column), LABEL)
-            files = locate(table, names, [source.path.parent])
-            return list(map(Media, files, map(whole_label, labels)))
-    images = [Media(file, _class(file.relative_to(path))) for file in files_under(path)]
+            cells = table.read(table.require(LABEL, options.label_column), LABEL, may_be_empty=True)
+            labels = [whole_label(cell) or None for cell in cells]
+            return with_slices(
+                map(Media, locate(table, names, [source.path.parent]), labels), table
+            )
+        if options.slice_column is not None:
+            files = locate(table, names, [path])
+            classes = [_class(file, path) for file in files]
+            return with_slices(map(Media, files, classes), table)
+    images = [Media(file, _class(file, path)) for file in files_under(path)]
     if not images:
         raise UsageError(f"{path} holds no images.")
     return images
@@ -103,8 +112,9 @@ def check_image(path: Path) -> None:
         image.load()
 
 
-def _class(inside: Path) -> str | None:
-    return inside.parts[0] if len(inside.parts) > 1 else None
+def _class(file: Path, folder: Path) -> str | None:
+    parts = file.relative_to(folder).parts if file.is_relative_to(folder) else ()
+    return parts[0] if len(parts) > 1 else None
 
 
 @contextmanager

@@ -1,9 +1,12 @@
 """The table that gives each file of a folder its label or its transcription."""
 
 import os
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from halfproof.data.columns import AUDIO_FILE, FILE
+from halfproof.data.media.folders import Media
 from halfproof.data.source import ReadOptions, Source
 from halfproof.data.table import NESTED, Table
 from halfproof.errors import UsageError
@@ -22,6 +25,12 @@ def find_metadata(path: Path, options: ReadOptions) -> Source | None:
     if len(found) > 1:
         raise UsageError(f"There are {found[0]} and {found[1]}. Give one of them as --data.")
     return Source.open(found[0], options) if found else None
+
+
+def with_slices(examples: Iterable[Media], table: Table) -> list[Media]:
+    """Gives the example of each row its cell in the --slice-column."""
+    rows = zip(examples, table.slices(), strict=True)
+    return [replace(example, slice=name) for example, name in rows]
 
 
 def file_column(table: Table) -> int:

@@ -12,7 +12,14 @@ from pathlib import Path
 from halfproof.data.columns import TRANSCRIPTION
 from halfproof.data.examples import Value
 from halfproof.data.media.folders import Media, files_under
-from halfproof.data.media.metadata import file_column, file_names, find_metadata, locate, paths_from
+from halfproof.data.media.metadata import (
+    file_column,
+    file_names,
+    find_metadata,
+    locate,
+    paths_from,
+    with_slices,
+)
 from halfproof.data.numbers import as_numbers
 from halfproof.data.source import ReadOptions, Source
 from halfproof.data.table import Table, read_table
@@ -35,6 +42,11 @@ def list_clips(path: Path, options: ReadOptions) -> list[Media]:
     if (folder / "wavs").is_dir() and re.match(r'\s*[^\n,;\t"{]+\|', source.text):
         source = replace(source, options=replace(options, delimiter=options.delimiter or "|"))
     table = read_table(source)
+    return with_slices(_clips_in(table), table)
+
+
+def _clips_in(table: Table) -> list[Media]:
+    folder = table.source.path.parent
     if not table.header and table.width > 1 and (folder / "wavs").is_dir():
         return _ljspeech(table)
     names = file_names(table)

@@ -64,7 +64,7 @@ class PipelineDetection(Detection):
         # The processor drops a box whose score is NaN.
         largest = logits.flatten(1).amax(1).double()
         images = [image.without(self.unjudged) for image in detections.images]
-        return Detections([*detections.tensors, largest], images)
+        return replace(detections, tensors=[*detections.tensors, largest], images=images)
 
     def compare(self, fp32: Detections, low: Detections, batch: Batch) -> list[LabelPair | None]:
         return super().compare(fp32, low, replace(batch, targets=batch.targets["objects"]))

@@ -21,7 +21,7 @@ from halfproof.hub.batches import (
 )
 from halfproof.hub.checkpoint import Checkpoint
 from halfproof.hub.kind import CaseRequest, ModelKind
-from halfproof.hub.notes import all_labelled
+from halfproof.hub.notes import all_labelled, slices_of
 from halfproof.hub.outputs import named_outputs
 from halfproof.hub.tokenizing import MAX_EXAMPLE_TOKENS, longest_input, pad_id_of, window_size
 from halfproof.tasks.batch import Batch
@@ -197,6 +197,7 @@ def _case(checkpoint: Checkpoint, request: CaseRequest) -> Case:
         task=SpanAnswering(may_abstain=bool(unanswerable)),
         timed_batches=timed_batches,
         order=order_of(order),
+        slices=slices_of(questions),
         example_text=partial(_describe, questions),
         notes=notes,
     )
