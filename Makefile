@@ -53,14 +53,27 @@ gpu-kit: .venv/installed
 		pytest-benchmark 'tabulate[widechars]'
 	$(BIN)/python -m models.hkcancor $(KIT)/hkcancor.json
 
+# The most important come first, in case time runs out. Those that call cuDNN directly come last,
+# since after one bad address on a GPU every later call fails.
+GPU_TESTS := tests/accuracy/test_accuracy.py tests/perf/test_speed.py tests/devices/test_paths.py \
+	tests/accuracy/test_operator_accuracy.py::test_activation_on_every_value \
+	tests/perf/test_gelu_speed.py tests/perf/test_operator_speed.py tests/devices/test_cudnn.py
+
+# Interrupted at its time limit, pytest still writes the report. If it is killed or crashes, the
+# report is made from the rows that it saved.
 gpu-check: DEVICE ?= cuda
+gpu-check: TIME_LIMIT ?= 540
+gpu-check: REPORT ?= halfproof-report
 gpu-check: export HALFPROOF_CORPUS := $(KIT)/hkcancor.json
 gpu-check: export PYTHONPATH := src:$(KIT)/site
 gpu-check:
 	@test -d $(KIT) || { echo "Run make gpu-kit first, on a machine with a network."; exit 2; }
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $(KIT)/site $(KIT)/*.whl
-	$(PYTHON) -m pytest -q -m $(DEVICE) --halfproof-require=$(DEVICE) \
-		tests/devices tests/accuracy tests/perf $(ARGS)
+	timeout --foreground --signal=INT --kill-after=20 $(TIME_LIMIT) $(PYTHON) -u -m pytest -v \
+		-m $(DEVICE) --halfproof-require=$(DEVICE) --halfproof-report="$(REPORT)" \
+		--junitxml="$(REPORT)/junit.xml" $(GPU_TESTS) $(ARGS) || { status=$$?; \
+		test $$status -le 128 || $(PYTHON) -m halfproof report "$(REPORT)/results.json" -o "$(REPORT)"; \
+		exit $$status; }
 
 .venv-ipex/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ipex

@@ -1,6 +1,7 @@
 """What the suite does not reach, on each device present. `make gpu-check` runs the GPU's."""
 
 import json
+import runpy
 from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import halfproof as hp
 from halfproof.cli import main
+from models.cases import bert_block_on_gpu
 
 CONVOLUTIONS = hp.read_ops(Path(__file__).parents[2] / "datasets/convolution_features.yaml")
 PRESENT = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
@@ -105,6 +107,36 @@ def test_gelu_compiles_and_differentiates(device):
     torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
 
 
+def gelu_kernel(function):
+    stock = partial(nn.functional.gelu, approximate="tanh")
+
+    def inputs(rows, width):
+        return (torch.randn(rows, width),)
+
+    return hp.Kernel("gelu", function, stock, inputs, {"rows": 16, "width": 256})
+
+
+def test_a_right_kernel_passes(device):
+    result = hp.check_op(gelu_kernel(hp.gelu), "bf16", device=device)
+    assert result.verdict == "pass", str(result)
+
+
+def test_a_kernel_that_drops_its_last_block_fails(device):
+    def whole_blocks_only(x):
+        columns = torch.arange(x.shape[1], device=x.device)
+        return hp.gelu(x) * (columns < x.shape[1] // 32 * 32)
+
+    result = hp.check_op(gelu_kernel(whole_blocks_only), "bf16", device=device)
+    assert (result.verdict, result.cause) == ("fail", "accuracy")
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward-data", "backward-filter"])
+def test_the_convolution_that_pytorch_chooses(device, direction):
+    convolution = replace(CONVOLUTIONS[0], direction=direction)
+    result = hp.check_op(convolution, "bf16", device=device)
+    assert result.verdict == "pass", str(result)
+
+
 def test_tuning(device, tmp_path):
     sizes, tuning = tmp_path / "sizes.yaml", tmp_path / "tuning.json"
     sizes.write_text("- {op: gemm, m: 256, n: 256, k: 256}\n")
@@ -121,17 +153,42 @@ def test_an_rnn_under_bf16_autocast_is_told_the_cause():
     assert "RNN, GRU and LSTM in FP16" in result.reason
 
 
-if "cuda" in PRESENT:
-    PINNED = [
-        replace(convolution, direction=direction, algorithm="all")
-        for convolution in CONVOLUTIONS
-        for direction in ("forward", "backward-data", "backward-filter")
-    ]
-    WIDE = hp.Case("wide", nn.Linear(512, 512), [(torch.randn(256, 512), None)], hp.Outputs())
+@pytest.mark.cuda
+@needs_a_gpu
+@pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk")
+@pytest.mark.parametrize("how", [{"mode": "cast"}, {"plan": hp.Plan("bf16", "cast")}])
+def test_a_bf16_rnn_has_its_weights_flattened(how):
+    result = hp.check_accuracy(reader(), "bf16", device="cuda", **how)
+    assert result, str(result)
 
-    @hp.parametrize(*PINNED, devices=["cuda"])
-    def test_every_cudnn_algorithm(trial):
-        trial.assert_accuracy()
+
+@pytest.mark.cuda
+@needs_a_gpu
+def test_16_bits_are_recommended_for_a_bert_block_and_saved(tmp_path):
+    options = {"precisions": ["bf16", "fp16"], "backends": ["native"], "budget": 60}
+    advice = hp.recommend(bert_block_on_gpu, device="cuda", save=tmp_path / "saved", **options)
+    assert advice, str(advice)
+    assert advice.precision in options["precisions"], str(advice)
+
+    prepare = runpy.run_path(str(tmp_path / "saved/ship.py"))["prepare"]
+    x = torch.randn(2, 16, 768, device="cuda")
+    with torch.no_grad():
+        exact = bert_block_on_gpu.build().to(x.device).eval()(x)
+        shipped = prepare(bert_block_on_gpu.build())(x)
+    assert 0 < (shipped - exact).square().mean().sqrt() < 0.05 * exact.std()
+
+
+@pytest.mark.cuda
+@needs_a_gpu
+def test_a_kernel_is_timed_forward_and_backward():
+    kernel = gelu_kernel(hp.gelu).only({"rows": 1024, "width": 4096})
+    result = hp.check_op(kernel, "bf16", device="cuda", timed=True)
+    assert result.verdict == "pass", str(result)
+    assert "forward and backward over compiled" in result.speedups, str(result)
+
+
+if "cuda" in PRESENT:
+    WIDE = hp.Case("wide", nn.Linear(512, 512), [(torch.randn(256, 512), None)], hp.Outputs())
 
     @hp.parametrize(
         WIDE, precisions=["tf32", "fp16"], backends=["native", "compile"], devices=["cuda"]
