@@ -10,7 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from halfproof.record.limits import TrainingLimits
-from halfproof.training.errors import WHOLE_GRADIENT, WHOLE_UPDATE, Error, RunErrors, Subject
+from halfproof.training.errors import (
+    COARSE_UPDATE,
+    WHOLE_GRADIENT,
+    WHOLE_UPDATE,
+    Error,
+    RunErrors,
+    Subject,
+)
 
 _MARGIN = 3  # times a control's error, which is one draw of the noise
 _STANDARD_ERRORS = 4
@@ -30,12 +37,15 @@ class JudgedError:
         return _MARGIN * self.control_size
 
     def explained_bias(self, noise: float) -> float:
-        """Noise brings bias in two ways, and without noise there is neither.
+        """The bias that this much noise brings with it, in two ways.
 
         It turns the update, which leaves less of it along FP32's, as it does in the control. And
         some of it lies along FP32's update by chance.
         """
         turning = min(_MARGIN * self.control_bias, noise)
+        if self.subject.tensor and self.subject != COARSE_UPDATE:
+            # A few elements leave little room for noise at right angles, and a scalar leaves none.
+            noise = max(noise, self.control_size)
         return turning + _STANDARD_ERRORS * noise / math.sqrt(self.error.elements)
 
     @property
@@ -104,5 +114,7 @@ def judge_errors(
             rounding = [control.of(subject) for control in controls]
             size = max(least[subject.part], *(each.size for each in rounding))
             bias = max(each.bias for each in rounding)
+        if subject.tensor and subject.part == "first gradient" and size > 1:
+            continue  # it starts with no true gradient, as a norm before a depthwise layer does
         by_subject[subject] = JudgedError(subject, errors.of(subject), limit, size, bias)
     return JudgedErrors(errors, by_subject)

@@ -10,7 +10,8 @@ from loops import DTYPES, autocast, batches, mlp, relu_mlp, train, training
 from torch import nn
 
 import halfproof as hp
-from halfproof.training.errors import Error
+from halfproof.training.allowance import JudgedError
+from halfproof.training.errors import Error, Subject
 
 
 def check(function, **limits):
@@ -121,6 +122,15 @@ def test_one_small_tensor_in_16_bits_that_never_moves():
 
     result = check(loop)
     assert (result.cause, "weights of scale:" in result.reason) == ("lost-updates", True)
+
+
+def test_a_scalar_whose_gradient_nearly_cancels_has_noise_and_no_bias():
+    def judged(difference):
+        error = Error.of(torch.tensor([difference]), torch.ones(1))
+        subject = Subject("tensor_error", "first gradient", "shift")
+        return JudgedError(subject, error, 0.25, control_size=0.3, control_bias=0.3)
+
+    assert (judged(0.5).is_over, judged(1.0).is_over) == (False, True)
 
 
 class Adapted(nn.Module):
