@@ -93,7 +93,7 @@ def test_exports_and_quantised_models(pytester):
 
 @pytest.mark.slow
 def test_a_training_loop(pytester):
-    (loop,) = blocks("training.md", "python")
+    loop = blocks("training.md", "python")[0]
     pytester.makepyfile(test_fit=loop)
     assert "2 passed" in run("pytest test_fit.py").stdout
 
@@ -101,6 +101,14 @@ def test_a_training_loop(pytester):
     failed = run(blocks("training.md", "sh")[0])
     assert failed.returncode == 1
     assert_same_verdicts(failed.stdout, blocks("training.md", "text")[1])
+
+
+@pytest.mark.slow
+def test_a_lora_loop(pytester):
+    pytest.importorskip("peft")
+    pytester.makepyfile(lora=blocks("training.md", "python")[1])
+    checked = run(blocks("training.md", "sh")[1])
+    assert_same_verdicts(checked.stdout, blocks("training.md", "text")[3])
 
 
 def anchors(page):
