@@ -1,7 +1,7 @@
 """Each model's figures beside the baseline's, whether or not any is flagged."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfproof.baselines.outputs import Movement
 from halfproof.record.document import BeforeAndAfter, Change, Flag
@@ -11,6 +11,7 @@ from halfproof.record.rows import AccuracyResult, ModelRow, SpeedResult, Trainin
 
 # The figure that each kind of flag is about, where that has another name.
 _FLAGGED = {"speed-up": "speedup", "memory": "peak"}
+_OF_THE_AUDIT = ("work", "share", "stored_share")
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,15 @@ def before_and_after(rows: Sequence[ComparedRow]) -> Iterator[BeforeAndAfter]:
     for group in sorted(grouped(rows, configuration), key=lambda group: configuration(group[0])):
         timed = [each for each in group if each.row.is_timed]
         untimed = [each for each in group if not each.row.is_timed]
-        lines = [[*untimed, *timed[:1]], *([each] for each in timed[1:])]
-        yield from (line for line in map(_line, lines) if line.figures)
+        lines = [_line([*untimed, *timed[:1]]), *(_on_more_threads(each) for each in timed[1:])]
+        yield from (line for line in lines if line.figures)
+
+
+def _on_more_threads(compared: ComparedRow) -> BeforeAndAfter:
+    """Its work is left to the first line, which may have counted it on more examples."""
+    line = _line([compared])
+    own = {name: each for name, each in line.figures.items() if name not in _OF_THE_AUDIT}
+    return replace(line, figures=own)
 
 
 def _line(rows: Sequence[ComparedRow]) -> BeforeAndAfter:

@@ -11,51 +11,29 @@ are rounded to a power of two, which leaves too few bits to test a guess with.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256, shake_256
-from numbers import Number
-from typing import Any, NamedTuple, Self
+from hashlib import sha256
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from halfproof.arrays import from_numpy
+from halfproof.check.folding import WIDTH, Folded, fold, random_numbers
 from halfproof.identity.digests import digest_of
 from halfproof.identity.inputs import input_keys
-from halfproof.record.sketch import HASHED, PROJECTIONS, Sketch, SketchedOutput, packed
+from halfproof.record.sketch import PROJECTIONS, Sketch, SketchedOutput, packed
 from halfproof.record.sources import Workload
-from halfproof.stats.metric import Floats
 from halfproof.tasks.base import MetricPredictions
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.fingerprint import Fingerprint, example_digests
-from halfproof.tasks.masks import masks_in
 from halfproof.tasks.outputs.values import OutputValues, padding_for
 from halfproof.tasks.predictions import Predictions
-from halfproof.tensors import entries, is_dense
 
-SAMPLE = 40
+_SAMPLE_SIZE = 40
 _KEYS_IN_A_SECRET = 4
-_WIDTH = 64  # what each output of an example is folded to, until the sample is known
-_MOST_FLOAT_OUTPUTS = 3  # each has its own scale, and any more share these
-_MIXERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # from SplitMix64
-_HIGHEST_MASK = -900
-_LARGEST_FRACTIONAL = 2**23  # past this, FP32 has only whole numbers
-_LARGEST = 1e30  # so that sums stay within FP32's range
-
-_Name = tuple[Any, ...]  # the keys that lead to a part of the outputs
-
-
-class _Folded(NamedTuple):
-    """One side's outputs for one example, each as `_WIDTH` numbers."""
-
-    outputs: dict[str, Floats]
-    fractional: set[str]  # the outputs that hold more than whole numbers
-    lengths: list[int]  # of the arrays that they were made of
 
 
 @dataclass(frozen=True)
@@ -63,8 +41,8 @@ class _Sampled:
     rank: tuple[bytes, int]  # of an input's copies, the lowest is kept, in whatever order they come
     position: int
     layout: bytes  # a digest of what, besides its input and the model, may change its outputs
-    fp32: _Folded
-    low: _Folded
+    fp32: Folded
+    low: Folded
 
 
 class Sketcher:
@@ -89,7 +67,7 @@ class Sketcher:
         self._batches += int.from_bytes(batch_digest)
 
         scored = [(row, at) for row, at in enumerate(positions[: len(known)]) if at is not None]
-        lowest = set(sorted({*self._sample, *(known[row] for row, _ in scored)})[:SAMPLE])
+        lowest = set(sorted({*self._sample, *(known[row] for row, _ in scored)})[:_SAMPLE_SIZE])
         sampled = [(row, at) for row, at in scored if known[row] in lowest]
         if not sampled:
             return
@@ -103,9 +81,9 @@ class Sketcher:
             layout = [self._shared, padded[row]]
             own = _outputs_of(fp32, row, examples)
             if own:
-                before, after = _folded(own), _folded(_outputs_of(low, row, examples))
+                before, after = fold(own), fold(_outputs_of(low, row, examples))
             else:  # the model gives one answer for the whole batch
-                before, after = _folded(fp32.tensors), _folded(low.tensors)
+                before, after = fold(fp32.tensors), fold(low.tensors)
                 layout.append(batch_digest)
             # In a batch of one, what belongs to the batch cannot be told from the example's own.
             layout.append(repr((before.lengths, examples == 1)).encode())
@@ -121,7 +99,7 @@ class Sketcher:
 
     def sketch(self, data: Fingerprint) -> Sketch | None:
         """None if no example's input could be read, as a sparse tensor cannot."""
-        keys = sorted(self._sample)[:SAMPLE]
+        keys = sorted(self._sample)[:_SAMPLE_SIZE]
         if not keys:
             return None
         sample = [self._sample[key] for key in keys]
@@ -183,88 +161,8 @@ def _unpadded(row: Tensor) -> Tensor:
     return row[: int(real[-1]) + 1 if len(real) else 0]
 
 
-def _folded(outputs: Sequence[Any]) -> _Folded:
-    floats: dict[_Name, list[NDArray[Any]]] = defaultdict(list)
-    ids: dict[_Name, list[NDArray[Any]]] = defaultdict(list)
-    texts = []
-    lengths = []
-    for name, leaf in _leaves((), tuple(outputs)):
-        if isinstance(leaf, np.ndarray):
-            lengths.append(leaf.size)
-            (floats if leaf.dtype.kind == "f" else ids)[name].append(leaf.ravel())
-        else:
-            texts.append((name, leaf))
-
-    folded: dict[str, Floats] = defaultdict(lambda: np.zeros(_WIDTH))
-    fractional = set()
-    for rank, arrays in enumerate(floats.values()):
-        values = _without_masks(np.concatenate(arrays, dtype=np.float64))
-        part = str(rank % _MOST_FLOAT_OUTPUTS)
-        folded[part] += _count_sketch(values, rank)
-        if ((values != values.round()) | (abs(values) > _LARGEST_FRACTIONAL)).any():
-            fractional.add(part)
-    # Each array of ids weighs about as much as all the text, however long it is.
-    for name, arrays in ids.items():
-        hashes = _hashed(np.concatenate(arrays), seed=ascii(name).encode())
-        folded[HASHED] += _count_sketch(hashes, 0) * (_WIDTH / max(len(hashes), 1)) ** 0.5
-    if texts:
-        folded[HASHED] += _random_numbers(ascii(texts).encode(), _WIDTH)
-    return _Folded(dict(folded), fractional, lengths)
-
-
-def _hashed(ids: NDArray[Any], seed: bytes) -> Floats:
-    """A random number for each id in its place, so a mask with a few other pixels stays near."""
-    drawn = np.frombuffer(shake_256(seed).digest(8 * len(ids)), "<u8")
-    mixed = ids.astype(np.uint64) ^ drawn
-    for multiplier in _MIXERS:
-        mixed = (mixed ^ (mixed >> np.uint64(32))) * multiplier
-    return _standardised(mixed / 2.0**64)
-
-
-def _leaves(name: _Name, value: Any) -> Iterator[tuple[_Name, Any]]:
-    """The arrays and texts in `value`, each with its name. The items of a list share one."""
-    if isinstance(value, Tensor) and is_dense(value):
-        value = value.detach().cpu()
-        value = (value.double() if value.is_floating_point() else value).numpy()
-    if isinstance(value, Number | np.generic | np.ndarray):
-        array = np.asarray(value)
-        if array.dtype.kind == "c":
-            array = np.stack([array.real, array.imag])
-        if array.dtype.kind in "biuf":
-            yield name, array
-        elif array.ndim or array.dtype.kind in "SU":
-            yield from _leaves(name, array.tolist())
-    elif isinstance(value, str | bytes):
-        yield name, value
-    elif isinstance(value, set | frozenset):
-        with suppress(TypeError):  # its items have no order
-            yield from _leaves(name, sorted(value))
-    elif isinstance(value, Mapping):
-        for key in sorted(value, key=str):
-            yield from _leaves((*name, str(key)), value[key])
-    else:
-        for key, part in entries(value):
-            yield from _leaves(name if isinstance(value, list) else (*name, key), part)
-
-
-def _without_masks(values: Floats) -> Floats:
-    """With 0 for each mask, such as -1e9, beside which no change in the others would show."""
-    values = np.where(np.abs(values) < _LARGEST, values, 0)
-    is_low = values <= _HIGHEST_MASK
-    if is_low.any():
-        values[is_low & masks_in(torch.from_numpy(values)[None])[0].numpy()] = 0
-    return values
-
-
-def _count_sketch(values: Floats, seed: int) -> Floats:
-    """`_WIDTH` sums of the values, with random signs. Zeros at the end make no difference."""
-    values = np.pad(values, (0, -len(values) % _WIDTH))
-    bits = np.frombuffer(shake_256(seed.to_bytes(8)).digest(len(values) // 8), np.uint8)
-    return np.where(np.unpackbits(bits), values, -values).reshape(-1, _WIDTH).sum(0)
-
-
 def _sketched(name: str, sample: Sequence[_Sampled], secrets: Sequence[bytes]) -> SketchedOutput:
-    absent = np.zeros(_WIDTH)
+    absent = np.zeros(WIDTH)
     fp32 = np.array([each.fp32.outputs.get(name, absent) for each in sample])
     low = np.array([each.low.outputs.get(name, absent) for each in sample])
     errors = np.linalg.norm(low - fp32, axis=1)
@@ -272,8 +170,8 @@ def _sketched(name: str, sample: Sequence[_Sampled], secrets: Sequence[bytes]) -
 
     projections = []
     for values, secret in zip(fp32, secrets, strict=True):
-        directions = _random_numbers(secret + name.encode(), PROJECTIONS * _WIDTH)
-        projections += list(directions.reshape(PROJECTIONS, _WIDTH) @ values / PROJECTIONS**0.5)
+        directions = random_numbers(secret + name.encode(), PROJECTIONS * WIDTH)
+        projections += list(directions.reshape(PROJECTIONS, WIDTH) @ values / PROJECTIONS**0.5)
     return SketchedOutput(
         is_discrete=not any(name in each.fp32.fractional for each in sample),
         spread=_roughly(spread),
@@ -284,16 +182,6 @@ def _sketched(name: str, sample: Sequence[_Sampled], secrets: Sequence[bytes]) -
 
 def _roughly(distance: float) -> float:
     return 2.0 ** round(math.log2(distance)) if distance else 0.0
-
-
-def _random_numbers(seed: bytes, count: int) -> Floats:
-    """They come from a hash, since NumPy's own could change with its version."""
-    return _standardised(np.frombuffer(shake_256(seed).digest(4 * count), "<u4") / 2**32)
-
-
-def _standardised(uniform: Floats) -> Floats:
-    """Numbers from 0 to 1, moved to a mean of 0 and a variance of 1."""
-    return (uniform - 0.5) * 12**0.5
 
 
 def _digest(*parts: bytes) -> bytes:

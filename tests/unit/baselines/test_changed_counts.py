@@ -110,6 +110,13 @@ def counted(row, work=1000, peak=4_000_000):
     return row | counts | {"memory": {"weights_bytes": 1_000_000, "peak_bytes": peak}}
 
 
+def test_each_thread_count_has_a_line_and_the_work_is_on_the_first(compare):
+    rows = [counted(scored(), 500), *(counted(timed(threads=count)) for count in (2, 1))]
+    first, second = compare(rows, rows)["figures"]
+    assert (first["threads"], first["figures"]["work"]["after"]) == (1, 500)
+    assert (second["threads"], {"work", "score"} & set(second["figures"])) == (2, set())
+
+
 def test_growth_that_creeps_is_flagged(compare):
     nights = [[counted(timed(), peak=peak)] for peak in (100, 106, 112)]
     assert compare(*nights)["kinds"] == ["memory"]
