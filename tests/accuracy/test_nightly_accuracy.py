@@ -1,9 +1,6 @@
-from dataclasses import replace
-
-import halfproof as hp
 from models import pretrained
 
 
-@hp.parametrize(*(replace(pretrained.case(name), skip_emulated=True) for name in pretrained.NAMES))
+@pretrained.every_way()
 def test_pretrained_accuracy(trial, max_drop):
     trial.assert_accuracy(max_drop)
