@@ -134,7 +134,9 @@ class Task:
 
     def slices(self, batch: Batch) -> list[SliceNames]:
         """The ways in which the data is sliced without being asked."""
-        return [length_slices(batch)]
+        targets = batch.targets
+        marks_padding = isinstance(targets, Tensor) and bool((targets == IGNORED).any())
+        return [length_slices(batch, targets != IGNORED if marks_padding else None)]
 
     # For data that has no targets.
 
@@ -267,7 +269,8 @@ def target_ids(batch: Batch, shape: Sequence[int], classes: int | None) -> Tenso
     if wrong.any():
         span = "from 0" if classes is None else f"from 0 to {classes - 1}"
         raise UsageError(
-            f"The target {targets[wrong][0].item()} is not a label id {span}, nor {IGNORED}."
+            f"The target {targets[wrong][0].item()} is not a label id {span}, nor {IGNORED}, which "
+            f"leaves it out. Only a classifier may mix labels with {UNLABELLED}, for no label."
         )
     return ids
 

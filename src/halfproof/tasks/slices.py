@@ -73,12 +73,13 @@ def _as_name(value: Any) -> str | None:
     return None if is_missing else str(value) or None
 
 
-def length_slices(batch: Batch) -> SliceNames:
+def length_slices(batch: Batch, scored: Tensor | None = None) -> SliceNames:
     """A slice for each example by its length, such as "length 33 to 64".
 
     Inputs that are no sequences all get the same one or none, and so are not judged by it.
+    `scored` is a mask of the places that have a target, if the targets mark padding.
     """
-    lengths = _lengths(batch)
+    lengths = _lengths(batch, scored)
     if lengths is None:
         return [None] * batch.size
     return [_length_slice(length) for length in lengths.tolist()]
@@ -99,7 +100,7 @@ def magnitude_slices(noun: str, values: Tensor) -> SliceNames:
     ]
 
 
-def _lengths(batch: Batch) -> Tensor | None:
+def _lengths(batch: Batch, scored: Tensor | None) -> Tensor | None:
     """Each example's length along the second dimension of the first input that has one."""
     inputs = batch.inputs
     if isinstance(inputs, PackedSequence):
@@ -117,7 +118,14 @@ def _lengths(batch: Batch) -> Tensor | None:
     places = stated_places(inputs, sequence.shape[:2])
     if places is not None:
         return places.sum(1)
+    if scored is not None and scored.shape == sequence.shape[:2]:
+        return _length_to_last(scored)
     if sequence.dim() == 2 and sequence.dtype in (torch.int32, torch.int64):
         # Where nothing marks the padding of ids, it is nearly always zeros on the right.
-        return (sequence != 0).flip(1).cumsum(1).count_nonzero(1)
+        return _length_to_last(sequence != 0)
     return torch.full((batch.size,), sequence.shape[1])
+
+
+def _length_to_last(places: Tensor) -> Tensor:
+    """How far into each row of the mask its last true place lies."""
+    return places.flip(1).cumsum(1).count_nonzero(1)

@@ -181,6 +181,14 @@ def test_a_length_leaves_out_the_padding(inputs):
     assert length_slices(Batch(inputs, torch.zeros(2))) == ["length 17 to 32", "length 1 to 16"]
 
 
+@pytest.mark.parametrize("inputs", [torch.ones(2, 40, 3), torch.ones(2, 40, dtype=torch.long)])
+def test_a_taggers_targets_show_the_padding_where_its_inputs_do_not(inputs):
+    targets = torch.where(torch.arange(40) < torch.tensor([[20], [5]]), 0, -100)
+    targets[:, 1:4] = -100  # as for the later pieces of a word
+    slices = hp.Tagging(["O", "B-PER"]).slices(Batch(inputs, targets))
+    assert slices == [["length 17 to 32", "length 1 to 16"]]
+
+
 @pytest.mark.slow
 def test_diagnosis_finds_the_module_that_broke_one_slice():
     diagnosis = hp.diagnose(languages(broken=7), "bf16", mode="cast", max_drop=0.02)
