@@ -181,9 +181,11 @@ def accuracy_result(
         warnings.warn(printable(f"{case.name}: {warning}"), stacklevel=1)
     if judgement.labelled:
         note = (
-            f"the drop in accuracy is over all {evidence.examples:,} examples. FP32's accuracy, "
-            f"and precision, recall and F1, rest on the {judgement.labelled:,} labelled ones only."
+            f"the drop in accuracy is over all {evidence.examples:,} examples. FP32's accuracy is "
+            f"estimated from {counted(judgement.labelled, 'label')}."
         )
+        if slices:
+            note += " A slice's scores take FP32 to be right wherever there is no label."
         fields["warnings"] += (note,)
     if left_out := evidence.calibration.examples:
         note = f"the verdict leaves out {counted(left_out, 'example')} that calibration used."

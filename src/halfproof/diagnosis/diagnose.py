@@ -119,6 +119,11 @@ def _summary_without_failure(result: AccuracyResult, broken: Sequence[str]) -> s
     has_plan = bool(result.plan and result.plan["keep_fp32"])
     passed = "No further module needs FP32." if has_plan else "No module needs FP32."
     if not broken:
+        if result.cause == Cause.TOO_FEW_LABELS:
+            return (
+                f"It takes more labels to tell whether there is a fault: {result.reason}\n"
+                "With no labels at all, a diagnosis goes by agreement with FP32."
+            )
         return passed if result else "No fault shows, nor is one ruled out."
     fault = f"{result.precision.upper()} breaks {broken[0]}"
     if len(broken) > 1:
@@ -133,7 +138,9 @@ def _summary_without_failure(result: AccuracyResult, broken: Sequence[str]) -> s
 
 def _beyond_any_plan(case: Case, result: AccuracyResult, max_drop: Limit) -> bool:
     """Whether precision is not the cause, as when FP32 itself is below the case's reference."""
-    damaged = result.metrics and below_reference(result.metrics, max_drop, case.reference)
+    # With only some labels, FP32's accuracy is an estimate, which proves no damage.
+    is_known = result.metrics and result.labelled is None
+    damaged = is_known and below_reference(result.metrics, max_drop, case.reference)
     return result.cause not in DIAGNOSABLE or bool(damaged)
 
 

@@ -47,6 +47,16 @@ class Unscored:
 
 
 @dataclass(frozen=True)
+class PartlyKnown:
+    """A score on all the data, of which only some has labels."""
+
+    estimate: float
+    least: float
+    most: float
+    typical_labels: int  # how many of the labelled examples both sides answer alike
+
+
+@dataclass(frozen=True)
 class Judgement:
     """A task's outcome on all the data, with the scores behind it.
 
@@ -54,6 +64,7 @@ class Judgement:
 
     slice_metrics: what each slice of the data is judged by.
     labelled: how many examples have labels, if only some do.
+    fp32_accuracy: what those labels show of FP32's accuracy.
     to_label: the positions of the examples whose labels would settle the verdict.
     """
 
@@ -62,6 +73,7 @@ class Judgement:
     classes: dict[str, ClassScore] = field(default_factory=dict)
     slice_metrics: Sequence[SliceMetric] = field(default=(), compare=False)
     labelled: int | None = None
+    fp32_accuracy: PartlyKnown | None = None
     to_label: tuple[int, ...] = ()
 
 

@@ -9,12 +9,16 @@ from halfproof.errors import UsageError
 from halfproof.record.limits import Limit, Relative, as_share
 from halfproof.record.rows import Score
 from halfproof.record.verdicts import Cause, Outcome
+from halfproof.stats.counts import ACCURACY
 from halfproof.stats.metric import Metric
 from halfproof.stats.paired import Interval
-from halfproof.tasks.accumulator import Accumulator, Judgement
+from halfproof.tasks.accumulator import Accumulator, Judgement, PartlyKnown
 
 # On fewer examples a good model can look like a guess, and it is the data that is lacking.
 _ENOUGH_TO_BEAT_CHANCE = 100
+# An example whose answers differ is nearly a tie, on which even a good model looks like a guess.
+# So where few have labels, only those that agree can show that FP32 is damaged. It takes this many.
+ENOUGH_TYPICAL_LABELS = 50
 
 
 def judge_accuracy(
@@ -29,8 +33,33 @@ def judge_accuracy(
     """
     judgement = accumulator.judge(limit)
     on_all_data = judgement if whole is None else whole.judge(limit)
+    if reference and on_all_data.fp32_accuracy:
+        doubt = _doubt_about_reference(on_all_data.fp32_accuracy, limit, reference)
+        has_passed = judgement.outcome.cause is None
+        return replace(judgement, outcome=doubt) if doubt and has_passed else judgement
     shortfall = below_reference(on_all_data.metrics, limit, reference)
     return replace(judgement, outcome=shortfall or judgement.outcome)
+
+
+def _doubt_about_reference(
+    fp32: PartlyKnown, limit: Limit, reference: Mapping[str, float]
+) -> Outcome | None:
+    """Where only some examples have labels, a shortfall is no failure: they may be the hardest."""
+    at_best = {ACCURACY.name: Score(fp32.most, fp32.most, 0.0)}
+    if below_reference(at_best, limit, reference):
+        problem = (
+            f"the labels put FP32's accuracy at about {fp32.estimate:.4f}, against a reference of "
+            f"{reference[ACCURACY.name]:.4f}.\nEither the weights or the data changed, or the "
+            "labelled examples are harder than the rest. Label more typical ones to tell which."
+        )
+    elif fp32.typical_labels < ENOUGH_TYPICAL_LABELS:
+        problem = (
+            f"it takes labels on {ENOUGH_TYPICAL_LABELS} typical examples, besides those whose "
+            "answers differ, to hold FP32 to its reference."
+        )
+    else:
+        return None
+    return Outcome(Cause.TOO_FEW_LABELS, f"the drop is within the limit, but {problem}")
 
 
 def judge_metric(
@@ -182,10 +211,13 @@ def _remedy(interval: Interval, limit: float, limit_text: str) -> str:
     needed = interval.examples_needed(limit)
     once = interval.distinct
     if not needed:
-        return f"That is the limit of {limit_text} itself, which more examples may never settle."
+        return (
+            f"The change in these {interval.examples:,} examples is exactly the limit of "
+            f"{limit_text}. Add more, to see on which side the true one lies."
+        )
     goal = f"Proving the limit of {limit_text}"
     if interval.drop > limit:
-        goal = f"That is over the limit of {limit_text}, and proving so"
+        goal = f"The change seen is over the limit of {limit_text}, and proving so"
     if once is None:
         return f"{goal} takes about {needed:,} examples; there are {interval.examples:,}."
     among = f"{once.examples:,} among the {interval.examples:,} examples"

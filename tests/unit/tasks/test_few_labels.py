@@ -3,20 +3,21 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, f1_score
+from sklearn.metrics import accuracy_score
 from torch import nn
 
 import halfproof as hp
+from halfproof.tasks.judging import judge_accuracy
 from halfproof.tasks.matching.accumulator import LabelPair
 
 
-def judged(gold, fp32, low, limit=0.01):
+def judged(gold, fp32, low, limit=0.01, reference=None):
     """Judges lists of class ids, with -1 for no label."""
     accumulator = hp.Classification().new_accumulator()
     for label, before, after in zip(gold, fp32, low, strict=True):
         labels = [{None: str(each)} for each in (label, before, after)]
         accumulator.add(LabelPair(*labels, is_labelled=label != -1))
-    return accumulator.judge(limit)
+    return judge_accuracy(accumulator, limit, reference)
 
 
 def answers(count, lost, gained=0, classes=4, seed=0):
@@ -64,15 +65,41 @@ def test_a_disagreement_with_no_label_counts_both_as_a_loss_and_as_a_gain():
     assert list(few.to_label) == np.flatnonzero((fp32 != low) & ~labelled).tolist()
 
 
-def test_the_other_scores_are_those_of_the_labelled_part():
-    truth, fp32, low = answers(3000, lost=5)
-    few = judged(only(truth, np.arange(3000) < 200), fp32, low)
+def test_labelled_near_ties_do_not_distort_the_scores():
+    truth, fp32, low = answers(3000, lost=100, gained=100)
+    few = judged(only(truth, (fp32 != low) | (np.arange(3000) < 200)), fp32, low)
 
-    assert few.metrics["accuracy"].fp32 == pytest.approx(accuracy_score(truth[:200], fp32[:200]))
-    assert few.metrics["f1"].value == pytest.approx(
-        f1_score(truth[:200], low[:200], average="macro")
-    )
-    assert few.labelled == 200
+    assert list(few.metrics) == ["accuracy"]  # F1 on those examples would be far from the truth
+    assert few.metrics["accuracy"].fp32 == pytest.approx(accuracy_score(truth, fp32), abs=0.03)
+
+
+def test_a_relative_limit_does_not_grow_with_the_accuracy_on_the_labelled_part():
+    truth, fp32, low = answers(3000, lost=45)
+    missed = (fp32 == low) & (np.arange(3000) % 4 > 0)
+    fp32[missed] = low[missed] = (truth[missed] + 1) % 4
+    limit = hp.Relative(0.03)
+
+    assert judged(truth, fp32, low, limit).outcome.cause == "accuracy"
+    outcome = judged(only(truth, fp32 != low), fp32, low, limit).outcome
+    assert outcome.cause == "too-few-labels"
+    assert "Label more typical examples" in outcome.reason
+
+
+@pytest.mark.parametrize(("share", "cause"), [(0.03, None), (0.005, "accuracy")])
+def test_typical_labels_settle_a_relative_limit(share, cause):
+    truth, fp32, low = answers(3000, lost=45)
+    gold = only(truth, (fp32 != low) | (np.arange(3000) < 100))
+    assert judged(gold, fp32, low, hp.Relative(share)).outcome.cause == cause
+
+
+@pytest.mark.parametrize(
+    ("typical", "reference", "cause"),
+    [(100, 0.9, None), (100, 0.99, "too-few-labels"), (0, 0.9, "too-few-labels")],
+)
+def test_only_typical_labels_hold_fp32_to_its_reference(typical, reference, cause):
+    truth, fp32, low = answers(3000, lost=25, gained=25)
+    gold = only(truth, (fp32 != low) | (np.arange(3000) < typical))
+    assert judged(gold, fp32, low, reference={"accuracy": reference}).outcome.cause == cause
 
 
 def test_labelled_losses_fail_it_whatever_the_rest_would_be():
@@ -151,9 +178,16 @@ def test_batches_with_and_without_targets_may_be_mixed(tied):
     result = hp.check_accuracy(hp.Case("intent", model, data, hp.Classification()), "bf16")
 
     assert (result.examples, result.labelled) == (3000, 100)
-    assert "rest on the 100 labelled ones only" in str(result)
+    assert "estimated from 100 labels" in str(result)
     assert list(result.to_label) == [at for at in differing if at >= 100]
     assert f"Label the {len(result.to_label)} unlabelled examples" in str(result)
+
+
+def test_a_diagnosis_says_that_it_lacks_labels(tied):
+    model, x, _ = tied
+    data = [(x[:100], model(x[:100]).argmax(1)), (x[100:], None)]
+    diagnosis = hp.diagnose(hp.Case("intent", model, data, hp.Classification()), "bf16")
+    assert diagnosis.summary.startswith("It takes more labels")
 
 
 def test_data_with_no_labels_lists_what_to_label_in_the_order_of_the_user(tied):

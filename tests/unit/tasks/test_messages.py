@@ -33,8 +33,8 @@ def test_a_message_has_no_negative_or_impossible_drop(low, lower, upper, move, h
     [
         (0.9, -0.03, 0.03, 0, "none of 100 answers got better or worse, so accuracy", "Proving"),
         (0.895, -0.02, 0.04, 1e-4, "accuracy is worse by at most 0.0400.", "Proving"),
-        (0.87, 0.005, 0.07, 3e-4, "accuracy is worse by at least 0.0050 and at most", "That is"),
-        (0.6, -0.7, 1.3, 0.3, "there is too little data to say", "That is over the limit"),
+        (0.87, 0.005, 0.07, 3e-4, "accuracy is worse by at least 0.0050 and", "The change"),
+        (0.6, -0.7, 1.3, 0.3, "there is too little data to say", "The change seen is over"),
     ],
 )
 def test_an_inconclusive_verdict_leads_with_what_is_proven(

@@ -4,10 +4,13 @@ Where both sides give the same answer, its label cannot change the drop in accur
 examples whose answers differ need one. For each of those that has none, the upper bound assumes
 that FP32 was right, and the lower bound that the low precision was. That is valid however the
 labelled examples were chosen.
+
+FP32's own accuracy, which a relative limit and a reference need, is only known within bounds.
+Those take the labelled examples on which both sides agree to be typical of all that do.
 """
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -18,10 +21,12 @@ from halfproof.record.limits import Limit, Relative, as_share
 from halfproof.record.rows import Score
 from halfproof.record.verdicts import Cause, Outcome, Verdict
 from halfproof.stats.counts import ACCURACY, Labelling
+from halfproof.stats.proportion import proportion_bounds
 from halfproof.stats.related import Origin
 from halfproof.stats.slices import SliceMetric
-from halfproof.tasks.accumulator import Accumulator, Judgement
+from halfproof.tasks.accumulator import Accumulator, Judgement, PartlyKnown
 from halfproof.tasks.judging import (
+    ENOUGH_TYPICAL_LABELS,
     harm_in_words,
     judge_interval,
     most_serious,
@@ -29,10 +34,6 @@ from halfproof.tasks.judging import (
     proven_in_words,
 )
 from halfproof.tasks.matching.accumulator import ConfusionAccumulator, LabelPair
-
-# An example whose answers differ is nearly a tie, on which even a good model looks like a guess.
-# So only those that agree can show that FP32 is no better than chance, and it takes this many.
-_ENOUGH_TO_SHOW_CHANCE = 50
 
 
 class _Answers(NamedTuple):
@@ -98,23 +99,25 @@ class ClassificationAccumulator(Accumulator[LabelPair]):
     ) -> Judgement:
         worst = self._counted(lambda answers: _first(answers.gold, answers.fp32, answers.low))
         best = self._counted(lambda answers: _first(answers.gold, answers.low, answers.fp32))
-        fp32_scores, low_scores = labelled.scores()
-        scores = {
-            name: Score(fp32, low_scores[name], fp32 - low_scores[name])
-            for name, fp32 in fp32_scores.items()
-        }
-
-        # The labelled examples are not typical, so their drop is spread over all the examples.
-        on_labelled = scores[ACCURACY.name]
-        fp32 = on_labelled.fp32
-        drop = (fp32 - on_labelled.value) * labelled.examples / self.examples
-        allowed = as_share(limit) * (fp32 if isinstance(limit, Relative) else 1)
         at_worst, at_best = worst.interval(ACCURACY), best.interval(ACCURACY)
         if at_worst is None or at_best is None:  # FP32 gets nothing right
             return replace(labelled.judge(limit), classes={})
+
+        # The labelled examples are not typical, so their drop is spread over all the examples.
+        (right_in_fp32, _, _), (right_in_low, _, _) = labelled.totals()
+        drop = (right_in_fp32 - right_in_low) / self.examples
         interval = replace(at_worst, drop=drop, lower=at_best.lower)
-        scores[ACCURACY.name] = Score(
-            fp32, fp32 - drop, drop, interval.lower, interval.upper, allowed
+
+        fp32 = self._fp32_accuracy()
+        strictest = loosest = as_share(limit)
+        if isinstance(limit, Relative):
+            # A failure must hold under any labels, even if FP32 is right wherever there is none.
+            (right_at_most, _, _), _ = worst.totals()
+            strictest *= fp32.least
+            loosest *= right_at_most / self.examples
+        allowed = loosest if interval.lower > loosest else strictest
+        score = Score(
+            fp32.estimate, fp32.estimate - drop, drop, interval.lower, interval.upper, allowed
         )
 
         labels = (
@@ -125,10 +128,17 @@ class ClassificationAccumulator(Accumulator[LabelPair]):
         evidence = f"{labels}\n{harm}; the limit is {allowed:.3g}."
         proven = proven_in_words(ACCURACY.name, interval, ".4f")
         overall = judge_interval(interval, allowed, evidence, doubt=f"{proven}. {labels}")
-        labels_could_settle = at_best.upper <= allowed or at_worst.lower > allowed
+        labels_could_settle = at_best.upper <= loosest or at_worst.lower > strictest
         if overall.cause == Cause.TOO_FEW_EXAMPLES and missing and labels_could_settle:
             overall = Outcome(
                 Cause.TOO_FEW_LABELS, f"{proven}; the limit is {allowed:.3g}. {labels}"
+            )
+        elif strictest < interval.upper <= loosest or strictest < interval.lower <= loosest:
+            overall = Outcome(
+                Cause.TOO_FEW_LABELS,
+                f"{proven}. The limit is a share of FP32's accuracy, which the labels show only "
+                f"to be at least {fp32.least:.4f}.\nLabel more typical examples, or give an "
+                "absolute limit.",
             )
         classes = _judge_classes(worst, best, max(self._max_class_drop, as_share(limit)))
         outcomes = [overall, *classes, *self._at_chance()]
@@ -136,15 +146,42 @@ class ClassificationAccumulator(Accumulator[LabelPair]):
         by_slice = SliceMetric.of(ACCURACY, worst.counts)
         return Judgement(
             most_serious(outcomes, self.examples),
-            scores,
+            {ACCURACY.name: score},
             slice_metrics=[replace(by_slice, best_case=best.counts)],
             labelled=labelled.examples,
+            fp32_accuracy=fp32,
+        )
+
+    def _fp32_accuracy(self) -> PartlyKnown:
+        """Over all the examples. Those whose answers differ are harder, and are counted apart."""
+        right: Counter[bool] = Counter()  # each is keyed by whether the two sides agree
+        labelled: Counter[bool] = Counter()
+        unlabelled: Counter[bool] = Counter()
+        for answers, origins in self._origins.items():
+            agree, count = answers.fp32 == answers.low, len(origins) // 2
+            if answers.gold is None:
+                unlabelled[agree] += count
+            else:
+                labelled[agree] += count
+                right[agree] += count if answers.fp32 == answers.gold else 0
+
+        known = right.total()
+        expected = 0.0
+        for agree, count in unlabelled.items():
+            rate = right[agree] / labelled[agree] if labelled[agree] else known / labelled.total()
+            expected += rate * count
+        lowest_rate, highest_rate = proportion_bounds(right[True], labelled[True])
+        return PartlyKnown(
+            estimate=(known + expected) / self.examples,
+            least=(known + lowest_rate * unlabelled[True]) / self.examples,
+            most=(known + highest_rate * unlabelled[True] + unlabelled[False]) / self.examples,
+            typical_labels=labelled[True],
         )
 
     def _at_chance(self) -> list[Outcome]:
         """An outcome if a model that ignores its input would do as well as FP32."""
         agreeing = self._counted(lambda each: each.gold if each.fp32 == each.low else None)
-        if agreeing.examples < _ENOUGH_TO_SHOW_CHANCE:
+        if agreeing.examples < ENOUGH_TYPICAL_LABELS:
             answer, *others = {answers.fp32 for answers in self._origins}
             return [] if others else [one_answer(str(answer))]
         advice = (
