@@ -356,7 +356,7 @@ def test_sizes_over_the_budget_are_skipped_before_anything_is_allocated(changes,
     with RealTensors() as made:
         result = hp.check_op(replace(NORM, **changes), "bf16", budget=2)
     assert (result.cause, words in result.reason) == ("over-budget", True)
-    assert made.largest < 10_000
+    assert made.largest == 0
 
 
 def test_inputs_that_read_their_values_can_still_be_checked():

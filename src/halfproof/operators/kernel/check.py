@@ -12,18 +12,12 @@ from halfproof.hardware.machine import DTYPES
 from halfproof.operators.budget import Budget
 from halfproof.operators.compiling import always_compiled
 from halfproof.operators.kernel.calls import Inputs, NoReferenceError
-from halfproof.operators.kernel.cost import Costs
+from halfproof.operators.kernel.cost import refusal
 from halfproof.operators.kernel.kernel import Kernel
 from halfproof.operators.kernel.speed import time_kernel
 from halfproof.operators.kernel.tolerance import LIMIT, Size, true_sizes
 from halfproof.operators.kernel.trial import Trial, run_trial
-from halfproof.operators.kernel.variations import (
-    UPSTREAM,
-    Operand,
-    Variation,
-    values_of,
-    variations,
-)
+from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation, values_of
 from halfproof.operators.speed import OpOutcome, with_speed
 from halfproof.record.formatting import counted
 from halfproof.record.rows import Worst
@@ -59,13 +53,9 @@ class _Check:
         self._usual_sizes: dict[float, dict[str, Size]] = {}
 
     def run(self, budget: Budget) -> OpOutcome:
-        costs = Costs(self.kernel, self.dtype)
-        if refusal := costs.refusal([self.kernel.given], budget, self.device):
-            return refusal, {}
-        planned = self._planned()
-        if refusal := costs.refusal(planned, budget, self.device):
-            return refusal, {}
-
+        if over_budget := refusal(self.kernel, self.dtype, budget, self.device):
+            return over_budget, {}
+        planned = self.kernel.trials(self._dimensions())
         with always_compiled():
             trials = [self._first_trial()]
             for variation in planned[1:]:
@@ -78,21 +68,19 @@ class _Check:
                 return outcome, evidence | {"reproduce": line}
         return _verdict(trials), evidence
 
-    def _planned(self) -> list[Variation]:
+    def _dimensions(self) -> dict[Operand, int]:
+        """How many dimensions each operand has at the given sizes."""
         inputs = self._inputs(self.kernel.given)
         self.kernel.require_positions(len(inputs.arguments))
-        if self.kernel.variation:
-            return [self.kernel.variation]
         operands: dict[Operand, Any] = dict(enumerate(inputs.arguments))
         exact = inputs.call_in_float64()
         self._usual_sizes[1] = true_sizes(exact)
         if exact.gradients:
             operands[UPSTREAM] = exact.outputs
-        dimensions = {
+        return {
             operand: max((tensor.dim() for tensor in tensors_in(value)), default=0)
             for operand, value in operands.items()
         }
-        return variations(self.kernel.given, self.kernel.sizes, self.kernel.scales, dimensions)
 
     def _inputs(self, variation: Variation) -> Inputs:
         return Inputs.make(self.kernel, variation, self.dtype, self.device)

@@ -16,7 +16,7 @@ from halfproof.audit.matmuls import FORMULAS
 from halfproof.operators.budget import Budget
 from halfproof.operators.kernel.calls import Inputs, NoReferenceError
 from halfproof.operators.kernel.kernel import Kernel
-from halfproof.operators.kernel.variations import Variation
+from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation
 from halfproof.record.verdicts import Outcome
 from halfproof.tensors import is_dense, tensors_in
 
@@ -28,40 +28,36 @@ _SECONDS_A_MULTIPLY_ADD = 1e-9
 _EXTRA_TRIALS = 3
 # A trial holds the reference's working memory, and beside it the results of every other call.
 _PEAKS_HELD = 2
+# The layouts to try depend on the inputs, which are not made yet. These stand for them.
+_TYPICAL_DIMENSIONS: dict[Operand, int] = {0: 2, 1: 2, UPSTREAM: 2}
 
 
-class Costs:
-    """The cost of each trial of one kernel."""
+def refusal(
+    kernel: Kernel, dtype: torch.dtype, budget: Budget, device: torch.device
+) -> Outcome | None:
+    """Why the kernel's trials would not fit the budget, or None if they would."""
+    given = kernel.given
+    at_given = _count(kernel, given, dtype)
+    peak_bytes = at_given.peak_bytes
+    seconds = _EXTRA_TRIALS * at_given.seconds
+    for trial in kernel.trials(_TYPICAL_DIMENSIONS):
+        if all(size <= given.sizes[name] for name, size in trial.sizes.items()):
+            seconds += at_given.seconds * trial.volume / max(given.volume, 1)
+        else:
+            larger = _count(kernel, trial, dtype)
+            peak_bytes = max(peak_bytes, larger.peak_bytes)
+            seconds += larger.seconds
+    if too_large := budget.memory_refusal(_PEAKS_HELD * peak_bytes / 1e9):
+        return too_large
+    return budget.time_refusal(seconds) if device.type == "cpu" else None
 
-    def __init__(self, kernel: Kernel, dtype: torch.dtype) -> None:
-        self._kernel = kernel
-        self._dtype = dtype
-        self._counted: dict[tuple[int, ...], _Counter] = {}
 
-    def refusal(
-        self, trials: Sequence[Variation], budget: Budget, device: torch.device
-    ) -> Outcome | None:
-        """Why these trials would not fit the budget, or None if they would."""
-        given = self._kernel.given
-        seconds = _EXTRA_TRIALS * self._count(given).seconds
-        for trial in trials:
-            is_smaller = all(size <= given.sizes[name] for name, size in trial.sizes.items())
-            counted = self._count(given if is_smaller else trial)
-            if refusal := budget.memory_refusal(_PEAKS_HELD * counted.peak_bytes / 1e9):
-                return refusal
-            share = trial.volume / max(given.volume, 1) if is_smaller else 1
-            seconds += share * counted.seconds
-        return budget.time_refusal(seconds) if device.type == "cpu" else None
-
-    def _count(self, variation: Variation) -> "_Counter":
-        sizes = tuple(variation.sizes.values())
-        if sizes not in self._counted:
-            meta = torch.device("meta")
-            # Code that reads a tensor's values stops here. What it had made by then still counts.
-            with meta, _Counter() as counter, suppress(NoReferenceError):
-                Inputs.make(self._kernel, variation, self._dtype, meta).call_in_float64()
-            self._counted[sizes] = counter
-        return self._counted[sizes]
+def _count(kernel: Kernel, variation: Variation, dtype: torch.dtype) -> "_Counter":
+    meta = torch.device("meta")
+    # Code that reads a tensor's values stops here. What it had made by then still counts.
+    with meta, _Counter() as counter, suppress(NoReferenceError):
+        Inputs.make(kernel, variation, dtype, meta).call_in_float64()
+    return counter
 
 
 class _Counter(TorchDispatchMode):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from halfproof.errors import UsageError, require_one_of
 from halfproof.operators.kernel.layouts import LAYOUTS
-from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation
+from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation, variations
 
 BASELINES = ("eager", "compiled")
 
@@ -84,6 +84,12 @@ class Kernel:
     def first(self) -> Variation:
         """The trial that must run and must be able to fail, and whose sizes are timed."""
         return self.variation or self.given
+
+    def trials(self, dimensions: Mapping[Operand, int]) -> list[Variation]:
+        """What to try it on, from the first. `dimensions` is how many each operand has."""
+        if self.variation:
+            return [self.variation]
+        return variations(self.given, self.sizes, self.scales, dimensions)
 
     def only(
         self,
