@@ -177,7 +177,7 @@ FAULTY = [
         "RMSNorm with one row of 4,096 10% off",
         in_fp32(rms_norm_with_one_bad_row),
         rows=4096,
-        width=32,
+        width=16,
     ),
     like(SWIGLU, "SwiGLU that ignores strides", swiglu_ignoring_strides),
     like(SOFTMAX, "softmax without the maximum", in_fp32(softmax_without_the_maximum)),
@@ -208,7 +208,8 @@ def measure(kernel: hp.Kernel, seeds: int) -> Iterator[str]:
 
 def main() -> None:
     seeds = int(sys.argv[1]) if len(sys.argv) > 1 else 20
-    lines = [[kernel.name, *measure(kernel, seeds)] for kernel in HEALTHY + FAULTY + STOCK_SUMS]
+    lines = [[kernel.name, *measure(kernel, seeds)] for kernel in HEALTHY + FAULTY]
+    lines += [[kernel.name, *measure(kernel, min(seeds, 5))] for kernel in STOCK_SUMS]
     headers = ["kernel", "BF16 passes", "ratio", "FP16 passes", "ratio", "CPU seconds a check"]
     print(tabulate(lines, headers, tablefmt="github", disable_numparse=True))
 

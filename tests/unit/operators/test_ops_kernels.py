@@ -306,6 +306,23 @@ def test_a_reference_that_is_exact_by_luck_fails_no_healthy_kernel():
     assert "fail" not in {hp.check_op(trial, "bf16").verdict for trial in trials}
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_result_that_is_small_by_luck_fails_no_healthy_kernel(precision):
+    def inputs(rows, width):
+        return torch.randn(rows, width), torch.randn(width) / 10
+
+    def reference(x, bias):
+        centred = x - x.mean(-1, keepdim=True)
+        return centred * torch.rsqrt(centred.square().mean(-1, keepdim=True) + 1e-5) + bias
+
+    def stock(x, bias):  # at width 1 this is the bias, and what x * 316 - x * 316 leaves in FP32
+        return F.layer_norm(x, bias.shape, torch.ones_like(bias), bias)
+
+    kernel = hp.Kernel("norm", stock, reference, inputs, {"rows": 16, "width": 64}, backward=False)
+    trials = (replace(kernel, seed=seed).only({"width": 1}) for seed in range(20))
+    assert "fail" not in {hp.check_op(trial, precision).verdict for trial in trials}
+
+
 def test_attention_passes_where_its_gradients_underflow_or_have_few_rows():
     def inputs(queries, keys):
         return torch.randn(1, 2, queries, 32), *torch.randn(2, 1, 2, keys, 32)

@@ -96,7 +96,7 @@ class Tolerance:
     def __init__(self, inputs: Inputs, usual: Mapping[str, Size]) -> None:
         self._inputs = inputs
         self._usual = usual
-        self._retries = _errors_on_other_inputs(inputs)
+        self._retries = _errors_on_other_inputs(inputs, usual)
         self._first_retries = islice(self._retries, _FIRST_RETRIES)
         self.exact = inputs.call_in_float64()
         self.sizes = true_sizes(self.exact)
@@ -112,8 +112,15 @@ class Tolerance:
     @cached_property
     def own_errors(self) -> dict[str, Size]:
         """The reference's errors. Where it overflows, they are infinite."""
-        errors = _errors(self.reference, self.exact)
-        return {name: _largest(error, self._least_error(name)) for name, error in errors.items()}
+        errors = {}
+        for name, truth in self.exact.tensors.items():
+            found = self.reference.tensors.get(name)
+            if found is None or found.shape != truth.shape:  # as when it filters by a rounded value
+                errors[name] = Size(math.inf, math.inf, math.inf)
+            else:
+                error = Size.of(difference(found, truth, truth))
+                errors[name] = _largest(error, self._least_error(name))
+        return errors
 
     def excess(self, name: str, errors: Tensor) -> Excess:
         """How many times the reference's own error these errors of the named result are."""
@@ -154,11 +161,13 @@ class Tolerance:
             share = _NEGLIGIBLE
         else:  # a term is usually a product of two inputs, so it grows as the scale's square
             share = min(_RESIDUE * scale**2, _NEGLIGIBLE)
+        if self._inputs.dtype == torch.float32:  # no wider rounding hides what the terms leave
+            share = max(share, FP32_ERROR)
         parts = zip(size, usual, strict=True)
         return Size(*(max(rounding * own, share * typical, underflow) for own, typical in parts))
 
 
-def _errors_on_other_inputs(inputs: Inputs) -> Iterator[dict[str, Size]]:
+def _errors_on_other_inputs(inputs: Inputs, usual: Mapping[str, Size]) -> Iterator[dict[str, Size]]:
     """The reference's errors on new values, in turn with the same values made up to 8% smaller.
 
     Those round differently, and yet keep any ill conditioning, which new values would lose.
@@ -166,21 +175,10 @@ def _errors_on_other_inputs(inputs: Inputs) -> Iterator[dict[str, Size]]:
     for retry in range(1, _RETRIES + 1):
         try:
             other = inputs.redrawn(retry) if retry % 2 else inputs.scaled(1 - retry / 421)
-            errors = _errors(other.call_reference(inputs.dtype), other.call_in_float64())
+            errors = Tolerance(other, usual).own_errors
         except NoReferenceError:  # it may check its inputs, and refuse these
             continue
         yield errors
-
-
-def _errors(reference: Results, exact: Results) -> dict[str, Size]:
-    errors = {}
-    for name, truth in exact.tensors.items():
-        found = reference.tensors.get(name)
-        if found is None or found.shape != truth.shape:  # as when it filters by a rounded value
-            errors[name] = Size(math.inf, math.inf, math.inf)
-        else:
-            errors[name] = Size.of(difference(found, truth, truth))
-    return errors
 
 
 def _largest(first: Size, second: Size) -> Size:
