@@ -228,7 +228,7 @@ def test_two_calls_may_differ_only_within_the_limit():
         (lambda x: 2 * x.squeeze(), "error", "the shape of output is [], not [1, 1]"),
         (lambda x: (2 * x, x + 1), "error", "it returns output[0], output[1], and"),
         (lambda x: None, "error", "it returns no tensor"),
-        (lambda x: 0 * x, "accuracy", "output has 256.0 times"),
+        (lambda x: 0 * x, "accuracy", "It is 0 at [0, 0], not "),
         (lambda x: x * torch.nan, "nonfinite", "It is nan"),
     ],
 )
