@@ -137,6 +137,24 @@ def test_the_convolution_that_pytorch_chooses(device, direction):
     assert result.verdict == "pass", str(result)
 
 
+def test_a_kernel_is_checked_and_timed(device):
+    def inputs(rows, width):
+        return (torch.randn(rows, width),)
+
+    def reference(x):
+        return x * x.sigmoid()
+
+    sizes = {"rows": [4], "width": 16}
+    kernel = hp.Kernel(
+        "silu", nn.functional.silu, reference, inputs, sizes, timed_against=["eager"]
+    )
+    assert hp.check_op(kernel, "fp16", device=device)
+    assert len(hp.check_op(kernel, "fp32", device=device, timed=True).speedups) == 2
+    assert (
+        hp.check_op(replace(kernel, function=torch.relu), "fp16", device=device).verdict == "fail"
+    )
+
+
 def test_tuning(device, tmp_path):
     sizes, tuning = tmp_path / "sizes.yaml", tmp_path / "tuning.json"
     sizes.write_text("- {op: gemm, m: 256, n: 256, k: 256}\n")
