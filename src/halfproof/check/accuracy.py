@@ -40,6 +40,7 @@ from halfproof.record.limits import Limit, as_share, require_fraction
 from halfproof.record.rows import AccuracyResult, ChangedExample
 from halfproof.record.verdicts import Cause, Outcome, Verdict
 from halfproof.record.verdicts import worst as worst_verdict
+from halfproof.stats.slices import FEWEST_EXAMPLES
 from halfproof.tasks.accumulator import Judgement
 from halfproof.tasks.batch import Batch
 from halfproof.tasks.case import Case
@@ -182,10 +183,16 @@ def accuracy_result(
     if judgement.labelled:
         note = (
             f"the drop in accuracy is over all {evidence.examples:,} examples. FP32's accuracy is "
-            f"estimated from {counted(judgement.labelled, 'label')}."
+            f"estimated from the {judgement.labelled:,} labelled."
         )
         if slices:
             note += " A slice's scores take FP32 to be right wherever there is no label."
+        fields["warnings"] += (note,)
+    if case.slices is not None and judgement.slice_metrics and not slices:
+        note = (
+            f"no slice was judged. A slice needs at least {FEWEST_EXAMPLES} examples, and must be "
+            "only a part of the data."
+        )
         fields["warnings"] += (note,)
     if left_out := evidence.calibration.examples:
         note = f"the verdict leaves out {counted(left_out, 'example')} that calibration used."

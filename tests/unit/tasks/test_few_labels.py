@@ -178,7 +178,7 @@ def test_batches_with_and_without_targets_may_be_mixed(tied):
     result = hp.check_accuracy(hp.Case("intent", model, data, hp.Classification()), "bf16")
 
     assert (result.examples, result.labelled) == (3000, 100)
-    assert "estimated from 100 labels" in str(result)
+    assert "estimated from the 100 labelled" in str(result)
     assert list(result.to_label) == [at for at in differing if at >= 100]
     assert f"Label the {len(result.to_label)} unlabelled examples" in str(result)
 

@@ -189,6 +189,14 @@ def test_a_taggers_targets_show_the_padding_where_its_inputs_do_not(inputs):
     assert slices == [["length 17 to 32", "length 1 to 16"]]
 
 
+@pytest.mark.parametrize(("size", "is_noted"), [(1, True), (20, False), (40, True)])
+def test_a_note_says_when_no_slice_could_be_judged(size, is_noted):
+    data = [(torch.randn(40, 8), torch.arange(40) % 4)]
+    names = [position // size for position in range(40)]
+    case = hp.Case("tiny", nn.Linear(8, 4), data, hp.Classification(), slices=names)
+    assert ("no slice was judged" in str(hp.check_accuracy(case, "bf16"))) == is_noted
+
+
 @pytest.mark.slow
 def test_diagnosis_finds_the_module_that_broke_one_slice():
     diagnosis = hp.diagnose(languages(broken=7), "bf16", mode="cast", max_drop=0.02)
