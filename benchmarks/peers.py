@@ -11,7 +11,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from inspect import signature
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,6 +27,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import halfproof as hp
+from benchmarks.recommend import saved_model
 from halfproof.hardware.machine import is_native
 from models.cases import seeded_block
 
@@ -35,6 +39,7 @@ PRECISIONS = [name for name in ("bf16", "fp16", "fp32") if is_native(name, "cpu"
 ROUNDS, CALLS, LEAST_SECONDS = 15, 3, 0.02
 # Each turn starts with untimed calls: the last path's threads still spin, and its own are asleep.
 SETTLING = 0.06
+LOW_PRECISION_ERROR = 0.02
 FROZEN: dict[str, Any] = {"freezing": True}
 
 
@@ -78,11 +83,29 @@ def exported_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:
     return paths
 
 
+def recommended_path(model: nn.Module, x: Tensor, threads: int) -> Paths:
+    """What `hp.recommend` picks for this input, loaded from the folder that it saves."""
+    case = hp.Case("race", model, [(x, None)], hp.Outputs(max_error=LOW_PRECISION_ERROR))
+    with TemporaryDirectory() as folder:
+        advice = hp.recommend(case, threads=threads, save=folder)
+        if not advice:
+            raise RuntimeError(f"Nothing is recommended. Is the machine idle?\n{advice}")
+        saved = saved_model(Path(folder), model)
+    name = f"recommended: {advice.precision.upper()} {advice.backend}"
+    argument = next(iter(signature(model.forward).parameters))
+    return {name: partial(saved, {argument: x.numpy()})}
+
+
+def model_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:
+    exported = exported_paths(model, x, threads)
+    return pytorch_paths(model, x) | exported | recommended_path(model, x, threads)
+
+
 def gru_races(threads: int) -> Iterator[Race]:
     model = States().eval()
     for batch in (50, 1):
         x = torch.randn(32, batch, 128)
-        paths = pytorch_paths(model, x) | exported_paths(model, x, threads)
+        paths = model_paths(model, x, threads)
         yield f"BiGRU, {batch} x 32", model(x), paths
     lengths = torch.randint(1, 64, (50,)).tolist()
     packed = nn.utils.rnn.pack_sequence([torch.randn(n, 128) for n in lengths], False)
@@ -93,7 +116,7 @@ def bert_races(threads: int) -> Iterator[Race]:
     model = seeded_block().eval()
     for batch, length in ((8, 128), (1, 32)):
         x = torch.randn(batch, length, 768)
-        paths = pytorch_paths(model, x) | exported_paths(model, x, threads)
+        paths = model_paths(model, x, threads)
         if "bf16" in PRECISIONS:
             # Freezing lets the compiler pack weights and fuse into oneDNN, as the others do.
             cast = hp.Plan("bf16", "cast").apply(model)
@@ -105,7 +128,7 @@ def mlp_races(threads: int) -> Iterator[Race]:
     model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 10)).eval()
     for batch in (1, 500):
         x = torch.rand(batch, 64)
-        paths = pytorch_paths(model, x) | exported_paths(model, x, threads)
+        paths = model_paths(model, x, threads)
         yield f"Digits MLP, batch {batch}", model(x), paths
 
 
@@ -131,7 +154,7 @@ def compare(expected: Tensor, paths: Paths) -> Iterator[tuple[str, float, float,
             output.data if isinstance(output, nn.utils.rnn.PackedSequence) else output
         )
         errors[name] = float((output.float() - expected).norm() / expected.norm())
-        if not errors[name] < (1e-5 if "FP32" in name else 0.02):
+        if not errors[name] < (1e-5 if "FP32" in name else LOW_PRECISION_ERROR):
             raise RuntimeError(f"{name} is wrong: its relative error is {errors[name]:.2g}.")
 
     times: dict[str, list[float]] = {name: [] for name in paths}
