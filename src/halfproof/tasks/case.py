@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import RandomSampler
 
 from halfproof.errors import UsageError
-from halfproof.record.limits import require_fraction, require_positive
+from halfproof.record.limits import require_positive
 from halfproof.record.sources import File
 from halfproof.tasks.base import Task
 from halfproof.tasks.batch import Batch
@@ -33,7 +33,8 @@ class Case:
         in the original order may be related, which the interval allows for.
     slices: parts of the data that must each be unharmed, such as languages. It is a function of a
         batch's inputs and targets that names each example's slice, or a list for all the data.
-    max_slice_drop: the limit for one slice, unless the check's own limit is larger.
+    max_slice_drop: the limit for one slice, unless the check's own limit is larger. It may be
+        over 1, since an error can more than double.
     example_text: gives the text of the example at a position in the data, for failure messages.
     example_row: gives the columns that show that example to whoever labels it, for `--to-label`.
     notes: what a reader of its rows should know, such as that long texts were cut.
@@ -89,7 +90,7 @@ class Case:
             raise UsageError(f"{self.name}: revision must be a string, not {self.revision!r:.60}.")
 
     def _require_slices(self) -> None:
-        require_fraction("max_slice_drop", self.max_slice_drop)
+        require_positive("max_slice_drop", self.max_slice_drop)
         slices: object = self.slices
         if slices is None or callable(slices):
             return

@@ -1,5 +1,7 @@
 """A part of the data that breaks must not hide in the total, and healthy parts must not fail."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -129,6 +131,7 @@ def test_big_series_do_not_hide_the_ruin_of_small_ones(small_noise, verdict, hor
 
     assert result.verdict == verdict
     assert "spread" in result.slices[0].name or verdict == "pass"
+    assert hp.check_accuracy(replace(case, max_slice_drop=100), "bf16", mode="cast", max_drop=0.03)
 
 
 def test_a_healthy_model_whose_targets_cross_zero_passes():
