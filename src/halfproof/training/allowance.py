@@ -81,7 +81,7 @@ class JudgedErrors:
 
     def too_noisy(self) -> JudgedError | None:
         """An error of the whole model for which rounding would excuse a known fault too."""
-        for subject in (WHOLE_UPDATE, WHOLE_GRADIENT):
+        for subject in (WHOLE_GRADIENT, WHOLE_UPDATE):
             each = self.by_subject[subject]
             hides_bias = each.explained_bias(each.control_size) > max(_MILDEST_BIAS, each.limit)
             # Stochastic rounding may be louder than the update, but only adds to it.

@@ -103,9 +103,8 @@ def _judge(
         if unrepeatable:
             return JudgedRuns(unrepeatable, fp32, low)
         judged, causes = _against_controls(fp32, low, errors, limits, rerun_fp32, stuck)
-    return JudgedRuns(
-        wording.outcome(judged, low, causes or _too_few_steps(low)), fp32, low, judged
-    )
+    outcome = wording.outcome(judged, low, causes or _too_few_steps(low))
+    return JudgedRuns(outcome, fp32, low, judged)
 
 
 def _against_controls(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from halfproof.record.formatting import TRAINING_ERRORS, counted
 from halfproof.record.verdicts import Cause, Outcome, Verdict
 from halfproof.training.allowance import JudgedError, JudgedErrors
+from halfproof.training.errors import WHOLE_GRADIENT
 from halfproof.training.history import RunHistory, count_steps
 
 
@@ -55,16 +56,17 @@ def _sentence(subject: str, judged: JudgedError) -> str:
 
 def chaos(too_noisy: JudgedError | None, precision: str) -> Outcome:
     """`too_noisy` is None if the control broke down."""
+    effect = "makes it break down"
+    advice = "Try fewer steps, a lower learning rate, larger batches or trained weights."
     if too_noisy:
         subject = TRAINING_ERRORS[too_noisy.subject.metric]
         effect = f"moves {subject} by {too_noisy.control_size:.3g}"
-    else:
-        effect = "makes it break down"
+    if too_noisy and too_noisy.subject == WHOLE_GRADIENT:
+        advice = "Start from trained weights, or look for inputs with a large offset."
     return Outcome(
         Cause.CHAOTIC,
         f"Rounding the FP32 loop as {precision} does, and changing nothing else, {effect}. A fault "
-        "could hide in that, so this run cannot show that there is none. Try fewer steps, a lower "
-        "learning rate, larger batches or weights that are already trained.",
+        f"could hide in that, so this run cannot show that there is none. {advice}",
     )
 
 

@@ -70,6 +70,17 @@ def test_other_weight_decay_fails_under_noise_that_is_larger(decay, cause):
     assert (result.cause, "along the weights" in result.reason) == (cause, True)
 
 
+def test_inputs_that_rounding_destroys_are_no_pass_though_the_control_agrees():
+    def build():
+        model = mlp()
+        model[0].weight.data -= model[0].weight.data.mean(1, keepdim=True)
+        model.register_forward_pre_hook(lambda _, x: x[0] + 200)
+        return model
+
+    result = hp.check_training(training(build, partial(torch.optim.SGD, lr=1e-6)), "bf16")
+    assert (result.cause, "large offset" in result.reason) == ("chaotic", True)
+
+
 class Rounding(torch.optim.Optimizer):
     """Sign descent, in steps that are too small for BF16 weights."""
 
