@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from halfproof.record.rows import (
@@ -18,7 +17,7 @@ from halfproof.record.rows import (
     Throughput,
     TrainingResult,
 )
-from halfproof.text import printable_lines
+from halfproof.text import spreadsheet_cell
 
 Figures = dict[str, str | float]
 
@@ -84,14 +83,6 @@ def to_csv(runs: Mapping[str, Iterable[Row]]) -> str:
     columns = [*first, *dict.fromkeys([*_ALWAYS, *others]), *last]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(line.get(name)) for name in columns] for line in lines)
+    for cells in [columns, *([line.get(name) for name in columns] for line in lines)]:
+        writer.writerow(spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in cells)
     return text.getvalue()
-
-
-def _inert(cell: object) -> object:
-    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
-    if not isinstance(cell, str):
-        return cell
-    text = printable_lines(cell)
-    return f"'{text}" if re.match(r"\s*[-=+@]", cell) else text
