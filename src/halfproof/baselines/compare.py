@@ -23,6 +23,8 @@ from halfproof.record.rows import AccuracyResult, ModelRow, Row, Score, Training
 from halfproof.record.verdicts import RED, Cause, Verdict
 
 _DEFAULT_LIMIT = 0.01
+# The table of figures cannot show these, so they lead the flags, of which a summary lists a few.
+_OF_A_WHOLE_ROW = ("new failure", "no longer judged", "vanished")
 
 
 def compared(new: Document, baseline: Baseline, bands: Bands, *, accept: bool = False) -> Document:
@@ -36,7 +38,8 @@ def compared(new: Document, baseline: Baseline, bands: Bands, *, accept: bool = 
     notes = list(dict.fromkeys(against.notes()))
     improved = against.improved()
     # A row that vanishes is missed on each machine that has timed it.
-    distinct = tuple(dict.fromkeys(flag for found in flags.values() for flag in found))
+    once = dict.fromkeys(flag for found in flags.values() for flag in found)
+    distinct = tuple(sorted(once, key=lambda flag: flag.kind not in _OF_A_WHOLE_ROW))
     accepted = accept and is_accepted(new)
     if accepted:
         changed = {*flags, *improved, *against.new_data()}
@@ -207,7 +210,7 @@ class _RunAgainstBaseline:
                 f"The baseline is the median of the first {NIGHTS} good nights, and has {span} of "
                 f"them{since}."
             )
-        if self._seen_here:
+        if any(row.is_timed and figures_of(row) for _, row in self.pairs.values()):
             yield (
                 f"A model's speed may fall by {self._bands.models:.0%} before it is flagged, and "
                 f"an operator's by {self._bands.operators:.0%}."

@@ -196,11 +196,11 @@ def _scores(row: AccuracyResult | TrainingResult) -> Iterator[tuple[str, Figure]
 def _timings(row: SpeedResult | OpResult) -> Iterator[tuple[str, Figure]]:
     if not row.is_timed:
         return
-    yield from _speedup("speedup", row.speedup)
+    yield from _speedup("speedup", row.speedup, row)
     if isinstance(row, SpeedResult):
         # A backend's speed-up over stock is from a short benchmark, and its FP32 row covers that.
         if row.mode == USER_SUPPLIED:
-            yield from _speedup("stock_speedup", row.stock_speedup)
+            yield from _speedup("stock_speedup", row.stock_speedup, row)
         if row.throughput:
             yield "throughput", Figure(row.throughput.value)
     elif row.samples:
@@ -213,6 +213,11 @@ def _timings(row: SpeedResult | OpResult) -> Iterator[tuple[str, Figure]]:
                 yield name, Figure(value, value * typical / slow, value * typical / fast)
 
 
-def _speedup(name: str, speedup: Speedup | None) -> Iterator[tuple[str, Figure]]:
-    if speedup:
+def _speedup(name: str, speedup: Speedup | None, row: Row) -> Iterator[tuple[str, Figure]]:
+    if speedup is None:
+        return
+    if isinstance(row, SpeedResult) and row.cut_short:
+        # The clock decided how much work was timed. With no interval, it is shown but not flagged.
+        yield name, Figure(speedup.value)
+    else:
         yield name, Figure(speedup.value, speedup.lower, speedup.upper)

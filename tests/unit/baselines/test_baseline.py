@@ -182,7 +182,7 @@ def test_other_data_is_no_excuse_and_is_named(night):
 def test_accepting_starts_anew_only_the_rows_that_changed(night):
     night.settle(timed(2), timed(2, case="creeping"), scored(case="dropped"))
     assert night(timed(1.5), timed(1.85, case="creeping"), accept=True) == []
-    assert [flag.kind for flag in night.comparison.accepted] == ["speed-up", "vanished"]
+    assert [flag.kind for flag in night.comparison.accepted] == ["vanished", "speed-up"]
     assert night(timed(1.5), timed(1.85, case="creeping")) == []
     assert night(timed(1.3), timed(1.75, case="creeping")) == ["speed-up"] * 2
 

@@ -46,6 +46,9 @@ def perplexity(value):
         (timed(), timed(1.6 * 0.92), []),  # inside the band
         (timed(reach=0.2), timed(1.6 / 1.2, reach=0.2), []),  # inside the intervals
         (timed(), timed(2.5), []),
+        (timed(), timed(1.6 / 1.2, cut_short=True), []),
+        (timed(cut_short=True), timed(1.6 / 1.2), []),
+        (timed(4), timed(1, cut_short=True), ["throughput"]),
         (gemm(), gemm(90), ["efficiency"]),
         (gemm(), gemm(160), []),
         (gemm(), gemm(180, peak=400), []),  # the peak rose
@@ -80,6 +83,29 @@ def perplexity(value):
 def test_what_is_flagged(compare, old, new, flags):
     steady = scored(case="steady")  # so that there is always something to compare
     assert compare([old, steady], [new, steady])["kinds"] == flags
+
+
+@pytest.mark.parametrize(("cut_short", "flags"), [(False, ["speed-up"] * 2), (True, [])])
+def test_a_candidate_that_was_cut_short_shows_its_speedup_unflagged(compare, cut_short, flags):
+    def row(speedup, **more):
+        return timed(speedup, mode="candidate", stock_speedup=timed(speedup)["speedup"], **more)
+
+    found = compare([row(1.6)], [row(1.2, cut_short=cut_short)])
+    assert found["kinds"] == flags
+    speedup = found["figures"][0]["figures"]["speedup"]
+    assert (speedup["before"], speedup["after"]) == (1.6, 1.2)
+
+
+def test_flags_that_the_table_cannot_show_come_first(compare):
+    old = [scored(), timed(), scored(case="gone")]
+    new = [scored(0.8), failing(timed(), "not-timed", "skipped")]
+    assert compare(old, new)["kinds"] == ["no longer judged", "vanished", "score"]
+
+
+def test_the_noise_bands_are_given_only_if_a_speed_was_compared(compare):
+    untimed = [scored(), failing(timed(), "not-timed", "skipped")]
+    assert "speed may fall" not in str(compare(untimed, untimed)["notes"])
+    assert "speed may fall" in str(compare([timed()], [timed()])["notes"])
 
 
 def test_a_fall_in_fp32_too_is_a_fall(compare):
