@@ -83,6 +83,8 @@ def to_csv(runs: Mapping[str, Iterable[Row]]) -> str:
     columns = [*first, *dict.fromkeys([*_ALWAYS, *others]), *last]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    for cells in [columns, *([line.get(name) for name in columns] for line in lines)]:
+    writer.writerow(map(spreadsheet_cell, columns))
+    for line in lines:
+        cells = map(line.get, columns)
         writer.writerow(spreadsheet_cell(cell) if isinstance(cell, str) else cell for cell in cells)
     return text.getvalue()
