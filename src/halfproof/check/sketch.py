@@ -117,11 +117,16 @@ class Sketcher:
 
 
 def workload_of(audited: Batch, measured: Sequence[Batch] = ()) -> Workload:
-    """`audited` is the batch whose work was counted, and `measured` those of the peak memory."""
+    """`audited` is the batch whose work was counted, and `measured` those of the peak memory.
+
+    It goes by which examples they hold. More padding on the same ones is more work to be flagged.
+    """
     parts = []
     for batch in audited, *measured:
-        keys = (key or b"" for key in input_keys(batch))
-        parts.append(_digest(*sorted(map(_digest, keys, _padded_digests(batch)))))
+        keys = input_keys(batch)
+        unlabelled = example_digests(Batch(from_numpy(batch.inputs), torch.zeros(batch.size)))
+        known = (key or digest for key, digest in zip(keys, unlabelled, strict=True))
+        parts.append(_digest(*sorted(known)))
     return Workload(audited.size, int.from_bytes(_digest(*parts)[:2]))
 
 

@@ -90,6 +90,30 @@ def test_a_larger_batch_is_no_growth_but_larger_weights_are(compare):
     assert "counted on other batches" in found["notes"][0]
 
 
+class Pooled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.layer = nn.Embedding(100, 16), nn.Linear(16, 16)
+
+    def forward(self, ids):
+        return (self.layer(self.embed(ids)) * (ids != 0)[..., None]).sum(1)
+
+
+def test_more_padding_on_the_same_examples_is_more_work(compare):
+    ids = torch.randint(1, 100, (48, 8), generator=torch.Generator().manual_seed(0))
+
+    def rows(padding):
+        case = hp.Case(
+            "net", Pooled(), [(nn.functional.pad(ids, (0, padding)), None)], hp.Outputs()
+        )
+        return [hp.check_accuracy(case, "bf16").to_dict()]
+
+    found = compare(rows(0), rows(8))
+    assert found["kinds"] == ["work"]
+    assert "rose by 100%" in str(found["flags"])
+
+
 def test_an_accepted_change_is_the_new_baseline(compare):
     small, large = rows_of(Net()), rows_of(Net(passes=2, scratch=10**6))
     assert compare(small, large, large, accept=2)["kinds"] == []
