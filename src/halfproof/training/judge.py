@@ -16,6 +16,7 @@ from halfproof.record.limits import TrainingLimits
 from halfproof.record.verdicts import Cause, Outcome
 from halfproof.training import faults, ranks, wording
 from halfproof.training.allowance import JudgedErrors, judge_errors
+from halfproof.training.breakdowns import breakdown
 from halfproof.training.control import Control
 from halfproof.training.errors import WHOLE_UPDATE, RunErrors, errors_between
 from halfproof.training.history import RunHistory
@@ -78,7 +79,7 @@ def _judge(
         difference = how_models_differ(fp32, low) if low.steps and not low.error else None
         if difference:
             raise UsageError(f"{training.name}: the function builds different models: {difference}")
-    failures = ranks.first([faults.breakdown(fp32, low)])
+    failures = ranks.first([breakdown(fp32, low)])
     if failures:
         return JudgedRuns(failures[0], fp32, low)
 

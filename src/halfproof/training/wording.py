@@ -9,6 +9,9 @@ from halfproof.training.allowance import JudgedError, JudgedErrors
 from halfproof.training.errors import WHOLE_GRADIENT
 from halfproof.training.history import RunHistory, count_steps
 
+FP32_WEIGHTS = "Keep the weights in FP32, and lower only the arithmetic, with torch.autocast."
+_MOST_NAMES = 3
+
 
 def outcome(judged: JudgedErrors, low: RunHistory, causes: Sequence[Outcome]) -> Outcome:
     """A pass if there are no `causes`. Otherwise the first names the failure."""
@@ -76,3 +79,10 @@ def drift() -> Outcome:
         "No known fault explains that. Look for what else the function changes with the "
         "precision, such as a kernel, then keep the worst tensors' modules in FP32.",
     )
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    first = ", ".join(names[:_MOST_NAMES])
+    more = len(names) - _MOST_NAMES
+    return f"{first} and {more} more" if more > 0 else first
