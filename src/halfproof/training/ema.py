@@ -7,6 +7,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +22,30 @@ _FEWEST_ELEMENTS = 16  # for a likeness not to be chance
 _FARTHEST = 0.5  # that a copy may be from its weight, as a share of the weight's norm
 
 
+@dataclass(frozen=True)
+class _Copy:
+    """Samples of a copy's values, and of its weight at the start and now."""
+
+    weight: ParameterHistory
+    dtype: torch.dtype
+    values: Tensor
+    start: Tensor
+    now: Tensor
+
+    def share_moved_from(self, origin: Tensor) -> float:
+        """Of the elements that have moved in the weight, the share that left `origin` here."""
+        has_moved = self.now != self.start
+        has_followed = has_moved & (self.values != origin.to(self.dtype))
+        return int(has_followed.sum()) / max(int(has_moved.sum()), 1)
+
+
 class CopySearch:
     """Make it before the loop starts. Tensors from before then are not the loop's own."""
 
     def __init__(self) -> None:
         self._older = WeakIdKeyDictionary(dict.fromkeys(_live_tensors()))
+        # For each weight, a sample of the first lagging copy that was seen away from the start.
+        self._first_seen: dict[ParameterHistory, Tensor] = {}
 
     def shares_moved(self, weights: Mapping[Tensor, ParameterHistory]) -> list[float]:
         """For each copy that lags behind its weight, the share of its elements that have moved."""
@@ -36,27 +56,36 @@ class CopySearch:
         groups = {shape: _Weights(alike) for shape, alike in by_shape.items()}
         ours = {id(each) for tracked in weights.values() for each in vars(tracked).values()}
 
-        shares = [
-            groups[tensor.shape].share_followed_by(tensor)
+        copies = [
+            groups[tensor.shape].lagging_copy(tensor)
             for tensor in _live_tensors()
             if tensor.shape in groups and tensor not in self._older and id(tensor) not in ours
         ]
-        return [share for share in shares if share is not None]
+        lagging = [copy for copy in copies if copy]
+        shares = [self._share_moved(copy) for copy in lagging]
+        for copy in lagging:
+            if copy.weight not in self._first_seen and copy.share_moved_from(copy.start):
+                self._first_seen[copy.weight] = copy.values
+                self._older[copy.values] = None  # or the next search would take it for a copy
+        return shares
+
+    def _share_moved(self, copy: _Copy) -> float:
+        # An average may jump once and then stand still: AveragedModel's first update is a copy.
+        origins = (copy.start, self._first_seen.get(copy.weight, copy.start))
+        return min(map(copy.share_moved_from, origins))
 
 
 class _Weights:
     """Samples of the trained tensors of one shape, with a row for each."""
 
     def __init__(self, weights: Mapping[Tensor, ParameterHistory]) -> None:
+        self._tracked = list(weights.values())
         self._start = torch.stack([sample_of(each.start) for each in weights.values()])
         self._stepped = torch.stack([sample_of(each.update) for each in weights.values()])
         self._now = torch.stack([sample_of(local(parameter)) for parameter in weights])
 
-    def share_followed_by(self, tensor: Tensor) -> float | None:
-        """Of the elements that have moved in a weight, the share that moved in this copy of it.
-
-        It is None if the tensor is no copy, or does not lag.
-        """
+    def lagging_copy(self, tensor: Tensor) -> _Copy | None:
+        """None if the tensor is no copy of any of them, or does not lag."""
         values = _readable_sample(tensor)
         if values is None:
             return None
@@ -67,9 +96,7 @@ class _Weights:
         # A working copy of master weights is as close to them as its dtype allows.
         if any((values == each[row].to(tensor.dtype)).all() for each in (self._stepped, self._now)):
             return None
-        has_moved = self._now[row] != self._start[row]
-        has_followed = has_moved & (values != self._start[row].to(tensor.dtype))
-        return int(has_followed.sum()) / max(int(has_moved.sum()), 1)
+        return _Copy(self._tracked[row], tensor.dtype, values, self._start[row], self._now[row])
 
 
 def _is_recognisable(weight: Tensor) -> bool:

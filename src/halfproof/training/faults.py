@@ -57,7 +57,7 @@ def stuck_ema(fp32: RunHistory, low: RunHistory) -> Outcome | None:
     return Outcome(
         Cause.LOST_UPDATES,
         "In FP32 a copy of the weights follows them, as an EMA does. Here, in "
-        f"{counted(lost, 'tensor')} of that copy, most elements never moved. Keep it in FP32.",
+        f"{counted(lost, 'tensor')} of that copy, most elements stand still. Keep it in FP32.",
     )
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from loops import DTYPES, autocast, batches, mlp
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 import halfproof as hp
 
@@ -53,6 +54,20 @@ def test_an_average_that_is_rebuilt_at_each_step_beside_a_frozen_copy(is_low, ca
             pairs = zip(average, model.parameters(), strict=True)
             average = [mean.float().lerp(now.data, 0.01).to(dtype) for mean, now in pairs]
         return frozen, average
+
+    assert cause_of(loop, "bf16") == cause
+
+
+@pytest.mark.parametrize("first_step", [0, 3])
+@pytest.mark.parametrize(("is_low", "cause"), [(False, None), (True, "lost-updates")])
+def test_an_averaged_model_that_stands_still_after_its_first_copy(first_step, is_low, cause):
+    def loop(precision):
+        model = mlp()
+        average = AveragedModel(model, avg_fn=lambda mean, now, _: 0.999 * mean + 0.001 * now)
+        average.to(DTYPES[precision if is_low else "fp32"])
+        for step, _ in enumerate(steps(model, precision)):
+            if step >= first_step:
+                average.update_parameters(model)
 
     assert cause_of(loop, "bf16") == cause
 
