@@ -24,7 +24,7 @@ def breakdown(fp32: RunHistory, low: RunHistory) -> Outcome | None:
     if low.nonfinite:
         return _nonfinite_weights(low, *low.nonfinite)
     if low.error:
-        return Outcome(Cause.ERROR, f"the loop raised {type(low.error).__name__}: {low.error}")
+        return _raised(low.error, low.precision)
     return (
         _collapsed_scaler(fp32, low)
         or _nonfinite_loss(fp32, low)
@@ -32,6 +32,16 @@ def breakdown(fp32: RunHistory, low: RunHistory) -> Outcome | None:
         or _not_low_precision(low)
         or _different_steps(fp32, low)
     )
+
+
+def _raised(error: Exception, precision: str) -> Outcome:
+    reason = f"the loop raised {type(error).__name__}: {error}"
+    if "could not create a primitive descriptor" in str(error):  # as nn.LSTM does under autocast
+        reason += (
+            f"\noneDNN may have no {precision} kernel for that on this CPU. Run the loop inside "
+            "torch.backends.mkldnn.flags(enabled=False), and torch uses its own."
+        )
+    return Outcome(Cause.ERROR, reason)
 
 
 def _nonfinite_weights(

@@ -73,6 +73,11 @@ class Error:
         return self.size * abs(self.cosine) if self.cosine else 0.0
 
     @property
+    def slope(self) -> float:
+        """The result's length along the expected vector, as a multiple of that vector."""
+        return 1 + self.product / self.expected_squared
+
+    @property
     def noise(self) -> float:
         return self.size * math.sqrt(max(1 - self.cosine**2, 0.0))
 

@@ -200,8 +200,8 @@ def _lost_updates(judged: JudgedErrors, pairs: Sequence[_Pair]) -> Outcome | Non
     return Outcome(
         Cause.LOST_UPDATES,
         f"Steps are rounded away in the {type_name(coarse[0][1].dtype)} weights of "
-        f"{listed([actual.name for _, actual in coarse])}: {stuck / max(moved, 1):.0%} of their "
-        f"elements never moved. {FP32_WEIGHTS}",
+        f"{listed([actual.name for _, actual in coarse])}: {stuck / max(moved, 1):.0%} of the "
+        f"elements that moved in FP32 ended where they began. {FP32_WEIGHTS}",
     )
 
 

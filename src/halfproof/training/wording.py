@@ -1,6 +1,6 @@
 """The sentences about a loop's errors. Each known fault has its own, in faults.py."""
 
-import math
+from collections import Counter
 from collections.abc import Sequence
 
 from halfproof.record.formatting import TRAINING_ERRORS, counted
@@ -17,18 +17,27 @@ def outcome(judged: JudgedErrors, low: RunHistory, causes: Sequence[Outcome]) ->
     """A pass if there are no `causes`. Otherwise the first names the failure."""
     if judged.over:
         distance = "too far from FP32"
-    elif causes and causes[0].verdict == Verdict.FAIL:
-        distance = "still near FP32, but has a fault that grows"
     elif any(each.error.size > each.limit for each in judged.by_subject.values()):
         distance = "no further from FP32 than rounding explains"
     else:
         distance = "close to FP32"
+    if not judged.over and causes and causes[0].verdict == Verdict.FAIL:
+        distance += ", but has a fault that grows"
     lines = [
-        f"after {counted(count_steps(low.taken), 'step')}, the loop is {distance}.",
+        f"after {_steps(low)}, the loop is {distance}.",
         *_errors(judged),
         *(each.reason for each in causes),
     ]
     return Outcome(causes[0].cause if causes else None, "\n".join(lines))
+
+
+def _steps(low: RunHistory) -> str:
+    """Optimizers that take turns, as a GAN's do, make more steps than the loop has iterations."""
+    count = count_steps(low.taken)
+    by_optimizer = Counter(step_id.optimizer for step_id in low.taken)
+    if count > max(by_optimizer.values(), default=0):
+        return f"{count} steps shared among {len(by_optimizer)} optimizers"
+    return counted(count, "step")
 
 
 def _errors(judged: JudgedErrors) -> list[str]:
@@ -50,8 +59,7 @@ def _sentence(subject: str, judged: JudgedError) -> str:
     error = judged.error
     words = f"{subject} has a relative error of {error.size:.3g}; the limit is {judged.limit:g}"
     if judged.is_biased:
-        slope = 1 + math.copysign(error.bias, error.cosine)
-        return f"{words}. In FP32's direction, it is {slope:.3g} times as long."
+        return f"{words}. In FP32's direction, it is {error.slope:.3g} times as long."
     if error.size > judged.limit and judged.explained_size:
         return f"{words}, and rounding explains at most {judged.explained_size:.3g}."
     return f"{words}."

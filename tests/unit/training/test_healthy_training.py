@@ -115,6 +115,19 @@ def test_two_models_with_accumulation_frozen_layers_a_warm_up_and_a_checkpoint()
     }
 
 
+def test_optimizers_that_take_turns_are_said_to_share_the_steps():
+    def loop(precision):
+        model = mlp()
+        optimizers = [torch.optim.SGD(model[layer].parameters(), 0.05) for layer in (0, 3)]
+        for batch in batches(6):
+            for optimizer in optimizers:
+                model.zero_grad()
+                loss_of(model, batch, precision).backward()
+                optimizer.step()
+
+    assert passes(loop).reason.startswith("after 12 steps shared among 2 optimizers,")
+
+
 def test_sparse_gradients():
     def loop(precision):
         model = nn.Sequential(nn.Embedding(40, 2, sparse=True), nn.Flatten(), nn.Linear(128, 10))

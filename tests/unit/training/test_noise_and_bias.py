@@ -68,6 +68,7 @@ def test_other_weight_decay_fails_under_noise_that_is_larger(decay, cause):
     result = check(lambda name: noisy(name, weight_decay=0.3 if name == "fp32" else decay))
     assert all(score.value < score.limit for score in result.metrics.values())
     assert (result.cause, "along the weights" in result.reason) == (cause, True)
+    assert "than rounding explains, but has a fault that grows" in result.reason
 
 
 def test_inputs_that_rounding_destroys_are_no_pass_though_the_control_agrees():
@@ -133,6 +134,8 @@ def test_one_small_tensor_in_16_bits_that_never_moves():
 
     result = check(loop)
     assert (result.cause, "weights of scale:" in result.reason) == ("lost-updates", True)
+    assert "it is 0 times as long" in result.reason
+    assert "100% of the elements that moved in FP32" in result.reason
 
 
 def test_a_scalar_whose_gradient_nearly_cancels_has_noise_and_no_bias():

@@ -140,6 +140,16 @@ def test_raising_in_low_precision_is_a_result():
     assert (result.cause, result.reason) == ("error", "the loop raised KeyError: 'bf16'")
 
 
+def test_a_kernel_that_onednn_lacks_comes_with_a_way_round():
+    def loop(precision):
+        if precision != "fp32":
+            raise RuntimeError("could not create a primitive descriptor for the LSTM forward")
+        train(precision)
+
+    result = check(loop)
+    assert (result.cause, "mkldnn.flags(enabled=False)" in result.reason) == ("error", True)
+
+
 class Fp32Backward(torch.autograd.Function):
     @staticmethod
     def forward(context, x, weight):
