@@ -179,7 +179,8 @@ def _exact_results(op: Activation, x: Tensor, dy: Tensor) -> dict[str, Tensor]:
         ) from error
     if not is_element_wise:
         raise UsageError(
-            f"{op.name}: each of the reference's results depends on other elements. {_USE_A_KERNEL}"
+            f"{op.name}: each of the reference's results depends on other elements, or is random. "
+            f"{_USE_A_KERNEL}"
         )
     return {direction: values.double() for direction, values in exact.items()}
 

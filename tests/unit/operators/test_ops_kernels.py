@@ -28,6 +28,7 @@ def matrix(rows, width):
 
 
 NORM = hp.Kernel("norm", fused, rms_norm, norm_inputs, {"rows": 4, "width": 40})
+ONE_SIZE = {"rows": [512], "width": [64]}
 
 
 def check(function=fused, precision="bf16", **changes):
@@ -114,6 +115,67 @@ def test_faults_that_only_other_values_show(precision):
     sizes = {"rows": 16, "width": 256}
     overflow = on_a_matrix(unguarded, lambda x: x.softmax(-1), precision, sizes=sizes)
     assert (overflow.cause, "values times 30" in overflow.reason) == ("nonfinite", True)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_few_values_overflow_an_unguarded_exp_whatever_the_seed(sign):
+    def unguarded(x):
+        powers = (sign * x.float()).exp()
+        return (powers / (1 + powers)).to(x.dtype)
+
+    sizes = {"rows": [4], "width": [16]}
+    for seed in range(5):
+        result = on_a_matrix(unguarded, lambda x: (sign * x).sigmoid(), sizes=sizes, seed=seed)
+        assert (result.cause, "values times 30" in result.reason) == ("nonfinite", True)
+
+
+def test_a_small_scale_adds_no_outliers():
+    def bounded(x):
+        assert x.abs().max() <= 2
+        return 2 * x
+
+    def inputs(rows, width):
+        return (2 * torch.rand(rows, width) - 1,)
+
+    assert check(bounded, reference=double, inputs=inputs, scales=[2])
+
+
+@pytest.mark.parametrize("share", [0.02, 0.5])
+def test_a_random_reference_is_refused(share):
+    with pytest.raises(hp.UsageError, match="two calls of the reference differ"):
+        on_a_matrix(lambda x: x + 0, lambda x: F.dropout(x, share), sizes=ONE_SIZE)
+
+
+def test_wrong_indices_are_counted_where_the_reference_has_near_ties():
+    def route(x):
+        return x.softmax(-1).argmax(-1)
+
+    def one_out(x):
+        return x.argmax(-1) ^ 1
+
+    def inputs(rows, width):
+        return (torch.randn(rows, width) / 10,)
+
+    options = {"reference": route, "inputs": inputs, "sizes": ONE_SIZE, "scales": ()}
+    healthy = check(lambda x: x.argmax(-1), **options)
+    assert (healthy.verdict, "% off" in healthy.reason) == ("pass", False)
+    assert "output is wrong in 512 of its 512 values" in check(one_out, **options).reason
+
+
+def test_fp8_inputs_are_passed_as_they_are():
+    def inputs(rows, width):
+        return torch.randn(rows, width).to(torch.float8_e4m3fn), torch.rand(rows, 1)
+
+    def reference(weight, scale):
+        return weight.to(scale.dtype) * scale
+
+    def dequantise(weight, scale):
+        assert weight.dtype == torch.float8_e4m3fn
+        return (weight.float() * scale.float()).to(scale.dtype)
+
+    result = check(dequantise, reference=reference, inputs=inputs)
+    assert (result.verdict, result.declined, result.warnings) == ("pass", (), ())
+    assert list(result.errors) == ["output", "gradient of input 1"]
 
 
 def test_ignored_strides_are_caught_in_inputs_and_in_the_upstream_gradient():

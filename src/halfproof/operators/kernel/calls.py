@@ -15,9 +15,12 @@ from halfproof.operators.kernel.kernel import Kernel
 from halfproof.operators.kernel.layouts import laid_out
 from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation, operand_name
 from halfproof.operators.operands import upstream_gradient
-from halfproof.tensors import Keys, cast_floats, is_dense, map_leaves, map_tensors, tensors_in
+from halfproof.tensors import Keys, is_dense, map_leaves, map_tensors, tensors_in
 
 GRADIENT = "gradient of "  # how the name of a gradient begins
+# At this scale, four standard deviations of a unit normal overflow exp in FP32. A smaller scale may
+# have been chosen to stay inside the kernel's domain.
+_OVERFLOWING = 30
 
 
 class NoReferenceError(Exception):
@@ -78,20 +81,22 @@ class Inputs:
     def scaled(self, scale: float) -> Self:
         """These inputs with all floats but the constants multiplied, and all rounded again."""
 
-        def multiplied(tensor: Tensor) -> Tensor:
-            return tensor * scale if tensor.is_floating_point() else tensor
+        def rounded(position: int, tensor: Tensor) -> Tensor:
+            if not _takes_precision(tensor):
+                return tensor
+            if position not in self.kernel.constants:
+                tensor = scale * (_with_outliers(tensor) if scale >= _OVERFLOWING else tensor)
+            return tensor.to(self.dtype)
 
-        arguments = [
-            argument if position in self.kernel.constants else map_tensors(multiplied, argument)
-            for position, argument in enumerate(self.arguments)
-        ]
-        return replace(self, arguments=cast_floats(arguments, self.dtype))
+        numbered = enumerate(self.arguments)
+        arguments = [map_tensors(partial(rounded, at), each) for at, each in numbered]
+        return replace(self, arguments=arguments)
 
     def leaves(self, dtype: torch.dtype, backward: bool) -> list[Any]:
         """The arguments in `dtype`. With `backward`, those that have a gradient require one."""
 
         def leaf(position: int, tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
+            if not _takes_precision(tensor):
                 return tensor
             has_gradient = backward and position not in self.kernel.constants
             return tensor.detach().to(dtype).requires_grad_(has_gradient)
@@ -156,6 +161,26 @@ def named_outputs(returned: Any) -> dict[str, Tensor]:
         return torch.as_tensor(value) if is_number else value
 
     return _named("output", map_leaves(as_tensor, returned))
+
+
+def _takes_precision(tensor: Tensor) -> bool:
+    """Whether an input is cast and scaled. FP8 is quantised already, so it is left as INT8 is."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _with_outliers(tensor: Tensor) -> Tensor:
+    """The tensor with its highest and lowest values at least four standard deviations from zero.
+
+    A large random tensor has such values anyway. Without them, luck would decide whether a small
+    one shows an overflow. No value changes its sign.
+    """
+    if not (is_dense(tensor) and tensor.numel()):
+        return tensor
+    finite = tensor.nan_to_num(0, 0, 0)
+    far = 4 * finite.std(correction=0)
+    is_highest = (tensor > 0) & (tensor == finite.max())
+    is_lowest = (tensor < 0) & (tensor == finite.min())
+    return torch.where(is_highest | is_lowest, tensor.sign() * tensor.abs().maximum(far), tensor)
 
 
 def _gradients(

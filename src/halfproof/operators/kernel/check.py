@@ -15,7 +15,7 @@ from halfproof.operators.kernel.calls import Inputs, NoReferenceError
 from halfproof.operators.kernel.cost import refusal
 from halfproof.operators.kernel.kernel import Kernel
 from halfproof.operators.kernel.speed import time_kernel
-from halfproof.operators.kernel.tolerance import LIMIT, Size, true_sizes
+from halfproof.operators.kernel.tolerance import LIMIT, Size, is_random, true_sizes
 from halfproof.operators.kernel.trial import Trial, run_trial
 from halfproof.operators.kernel.variations import UPSTREAM, Operand, Variation, values_of
 from halfproof.operators.speed import OpOutcome, with_speed
@@ -74,6 +74,11 @@ class _Check:
         self.kernel.require_positions(len(inputs.arguments))
         operands: dict[Operand, Any] = dict(enumerate(inputs.arguments))
         exact = inputs.call_in_float64()
+        if is_random(inputs, exact):
+            raise NoReferenceError(
+                "two calls of the reference differ, so it has no true result. If it draws random "
+                "numbers, as dropout does, make the mask or the seed one of the inputs."
+            )
         self._usual_sizes[1] = true_sizes(exact)
         if exact.gradients:
             operands[UPSTREAM] = exact.outputs
@@ -160,9 +165,11 @@ def _verdict(trials: Sequence[Trial]) -> Outcome:
     judged = counted(sum(bool(trial.errors) for trial in trials), "trial")
     reason = (
         f"in {judged} its error is at most {ratio:.2f} times the reference's own; the limit is "
-        f"{LIMIT}. At {first.variation}, that would catch results that are all "
-        f"{100 * first.allowed:.2g}% off."
+        f"{LIMIT}."
     )
+    if first.allowed:
+        share = f"{100 * first.allowed:.2g}%"
+        reason += f" At {first.variation}, that would catch results that are all {share} off."
     if declined := sum(bool(trial.declined) for trial in trials):
         reason += f" It declined {counted(declined, 'trial')}."
     return Outcome(None, reason)

@@ -2,6 +2,7 @@
 
 The reference runs in float64 for the true results, and in the kernel's precision for its own error.
 The two errors are compared over the whole tensor, in the worst row and in the worst element.
+For integers, so is the number of values that are wrong.
 """
 
 import math
@@ -34,19 +35,24 @@ _NEGLIGIBLE = 2.0**-8
 
 
 class Size(NamedTuple):
-    """The root mean square of a tensor, of its largest element, and of its largest row."""
+    """The root mean square of a tensor, of its largest element, and of its largest row.
+
+    nonzero: the share of its values that are not zero.
+    """
 
     whole: float
     element: float
     row: float
+    nonzero: float
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Size":
         if not tensor.numel():
-            return cls(0, 0, 0)
+            return cls(0, 0, 0, 0)
         squares = as_rows(tensor).square()
         rows = squares.mean(-1)
-        return cls(*(math.sqrt(each) for each in (rows.mean(), squares.max(), rows.max())))
+        whole, element, row = map(math.sqrt, (rows.mean(), squares.max(), rows.max()))
+        return cls(whole, element, row, int(tensor.count_nonzero()) / tensor.numel())
 
     @property
     def is_finite(self) -> bool:
@@ -87,6 +93,18 @@ def true_sizes(exact: Results) -> dict[str, Size]:
     }
 
 
+def is_random(inputs: Inputs, exact: Results) -> bool:
+    """Whether a second run of the reference differs by more than a change in the order of a sum."""
+    again = inputs.call_in_float64().tensors
+    sizes = true_sizes(exact)
+    for name, first in exact.tensors.items():
+        if name not in again or again[name].shape != first.shape:
+            return True
+        if Size.of(difference(again[name], first, first)).whole > FP32_ERROR * sizes[name].whole:
+            return True
+    return False
+
+
 class Tolerance:
     """The true results of one trial, and how far from them a kernel may be.
 
@@ -116,7 +134,7 @@ class Tolerance:
         for name, truth in self.exact.tensors.items():
             found = self.reference.tensors.get(name)
             if found is None or found.shape != truth.shape:  # as when it filters by a rounded value
-                errors[name] = Size(math.inf, math.inf, math.inf)
+                errors[name] = Size(math.inf, math.inf, math.inf, 1)
             else:
                 error = Size.of(difference(found, truth, truth))
                 errors[name] = _largest(error, self._least_error(name))
@@ -134,6 +152,10 @@ class Tolerance:
     def _excess(self, name: str, size: Size) -> Excess:
         parts = zip(size, self.own_errors[name], Size._fields, strict=True)
         ratios = [Excess(error / own, part) for error, own, part in parts]
+        # The wrong integers are counted, since an index that is one out is no nearer to right.
+        # Every float may be a little off.
+        if self.exact.tensors[name].is_floating_point():
+            ratios = [each for each in ratios if each.part != "nonzero"]
         return max(ratios, key=lambda each: each.ratio)
 
     def _widen(self, more: Iterator[dict[str, Size]]) -> None:
@@ -151,7 +173,7 @@ class Tolerance:
         if self._inputs.dtype == torch.float16 and self._inputs.variation.scale >= 1:
             underflow *= limits.eps / 2
         if not self.exact.tensors[name].is_floating_point():
-            return Size(underflow, underflow, underflow)
+            return Size(underflow, underflow, underflow, underflow)
         # Larger inputs give exp larger arguments, and FP32 knows those less exactly.
         scale = max(self._inputs.variation.scale, 1)
         rounding = max(limits.eps / 2, min(FP32_ERROR * scale, _NEGLIGIBLE))

@@ -25,7 +25,7 @@ class Trial:
     errors: of each result that was compared.
     declined: what the kernel raised.
     left_out: why the reference could not judge it, or its gradients.
-    allowed: the most that any result could have been off by, as a share of its size.
+    allowed: the most that any float result could have been off by, as a share of its size.
     blind: the results for which zeros would have passed.
     """
 
@@ -154,6 +154,13 @@ def _judge(
             wrong = f"{int(errors.isinf().sum()):,} of its {errors.numel():,} values"
             reason = f"{name} has a wrong or a missing NaN or infinity in {wrong}. {place}"
             return Outcome(Cause.NONFINITE, reason)
+        if not exact.is_floating_point():
+            reason = (
+                f"{name} is wrong in {int(errors.count_nonzero()):,} of its {errors.numel():,} "
+                f"values. That is more often or further than {LIMIT} times the reference's error. "
+                f"{place} If that is a tie, break it as the reference does."
+            )
+            return Outcome(Cause.ACCURACY, reason)
         times = f"{ratio:,.1f}" if ratio < 1e6 else "over a million"
         reason = f"{name} has {times} times the reference's error{_PARTS[part]}"
         return Outcome(Cause.ACCURACY, f"{reason}; the limit is {LIMIT}. {place}")
@@ -184,5 +191,5 @@ def _try_zeros(tolerance: Tolerance, trial: Trial) -> None:
         ratio = tolerance.excess(name, finite).ratio
         if ratio <= LIMIT:
             trial.blind.append(name)
-        else:
+        elif results[name].is_floating_point():
             trial.allowed = max(trial.allowed, LIMIT / ratio)
