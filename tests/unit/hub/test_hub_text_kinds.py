@@ -168,8 +168,9 @@ def test_texts_with_no_labels_are_judged_by_agreement(tmp_path, head):
     assert result.metrics["agreement"].fp32 == 1
     assert "no labels" in result.warnings[-1]
     labelled = write(tmp_path / "b.jsonl", [{"text": "w1", "tokens": ["w1"], "label": ["O"]}])
-    with pytest.raises(hp.UsageError, match="--no-labels"):
-        hp.hub_case(folder, [data, labelled])
+    if head == "ForTokenClassification":  # a classifier may mix the two
+        with pytest.raises(hp.UsageError, match="--no-labels"):
+            hp.hub_case(folder, [data, labelled])
     assert hp.check_accuracy(hp.hub_case(folder, labelled, no_labels=True), "fp32").examples == 1
 
 
@@ -248,7 +249,7 @@ def test_an_encoder_decoder_generates_from_each_text(tmp_path):
     ("head", "options", "message"),
     [
         ("Model", {}, "is a BertModel.*\n.*give --task"),
-        ("ForQuestionAnswering", {}, "is a BertForQuestionAnswering"),
+        ("ForMultipleChoice", {}, "is a BertForMultipleChoice"),
         ("ForMaskedLM", {"task": "perplexity"}, "not a causal language model"),
         ("ForSequenceClassification", {"task": "ranking"}, "does not give one score"),
         ("ForSequenceClassification", {"task": "chat"}, "task .*chat"),

@@ -104,6 +104,10 @@ def test_a_timed_activation_meets_its_input_at_several_aligned_addresses():
             inputs[x.data_ptr()] = x
         return x.relu()
 
-    hp.check_op(replace(RELU, function=relu), "bf16", timed=True)
-    assert len({address % 4096 for address in inputs}) == 8
+    op = replace(RELU, function=relu)
+    hp.check_op(op, "bf16")
+    checked = len(inputs)  # its accuracy is checked at that shape too, before it is timed
+    inputs.clear()
+    hp.check_op(op, "bf16", timed=True)
+    assert len({address % 4096 for address in list(inputs)[checked:]}) == 8
     assert all(address % 64 == 0 and x.is_contiguous() for address, x in inputs.items())
