@@ -7,11 +7,12 @@ The paths take turns, so each ratio is a median of ratios within a round.
 import argparse
 import io
 import os
+import runpy
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
-from inspect import signature
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -27,7 +28,6 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import halfproof as hp
-from benchmarks.recommend import saved_model
 from halfproof.hardware.machine import is_native
 from models.cases import seeded_block
 
@@ -66,34 +66,53 @@ def exported_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, (x,), file, input_names=["x"], dynamo=False)  # type: ignore[arg-type]
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
-    paths: Paths = {"ONNX Runtime FP32": lambda: session.run(None, {"x": x.numpy()})[0]}
-    core = openvino.Core()
+    paths: Paths = {"ONNX Runtime FP32": onnxruntime_path(file.getvalue(), x, threads)}
     for name in PRECISIONS:
-        settings = {
-            "INFERENCE_PRECISION_HINT": name.replace("fp", "f"),
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # or it pins the thread that every other path runs on
-        }
-        request = core.compile_model(core.read_model(file), "CPU", settings).create_infer_request()
-        infer = partial(request.infer, x.numpy(), share_inputs=True, share_outputs=True)
-        paths[f"OpenVINO {name.upper()}"] = partial(lambda infer: infer()[0], infer)
+        paths[f"OpenVINO {name.upper()}"] = openvino_path(file, name, x, threads)
     return paths
 
 
+def onnxruntime_path(model: bytes, x: Tensor, threads: int) -> Callable[[], Any]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    inputs = {session.get_inputs()[0].name: x.numpy()}
+    return lambda: session.run(None, inputs)[0]
+
+
+def openvino_path(
+    model: io.BytesIO | Path, precision: str, x: Tensor, threads: int
+) -> Callable[[], Any]:
+    settings = {
+        "INFERENCE_PRECISION_HINT": precision.replace("fp", "f"),
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,  # or it pins the thread that every other path runs on
+    }
+    core = openvino.Core()
+    request = core.compile_model(core.read_model(model), "CPU", settings).create_infer_request()
+    inputs = x.numpy()
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+
+
 def recommended_path(model: nn.Module, x: Tensor, threads: int) -> Paths:
-    """What `hp.recommend` picks for this input, loaded from the folder that it saves."""
+    """What `hp.recommend` picks for this input, from the folder that it saves."""
     case = hp.Case("race", model, [(x, None)], hp.Outputs(max_error=LOW_PRECISION_ERROR))
-    with TemporaryDirectory() as folder:
+    # It warns that the saved gate cannot import this case, but only the model is used.
+    with TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
+        folder = Path(name)
         advice = hp.recommend(case, threads=threads, save=folder)
         if not advice:
             raise RuntimeError(f"Nothing is recommended. Is the machine idle?\n{advice}")
-        saved = saved_model(Path(folder), model)
-    name = f"recommended: {advice.precision.upper()} {advice.backend}"
-    argument = next(iter(signature(model.forward).parameters))
-    return {name: partial(saved, {argument: x.numpy()})}
+        # An export is loaded here, since ship.py would let its runtime take every core.
+        if advice.backend == "onnxruntime":
+            path = onnxruntime_path((folder / "model.onnx").read_bytes(), x, threads)
+        elif advice.backend == "openvino":
+            hint = "fp32" if advice.precision == "int8" else advice.precision
+            path = openvino_path(folder / "model.xml", hint, x, threads)
+        else:
+            prepare = runpy.run_path(str(folder / "ship.py"))["prepare"]
+            path = partial(prepare(deepcopy(model)), x)  # which may work in place
+    return {f"recommended: {advice.precision.upper()} {advice.backend}": path}
 
 
 def model_paths(model: nn.Module, x: Tensor, threads: int) -> Paths:

@@ -69,14 +69,13 @@ def as_arrays(inputs: Inputs) -> dict[str, Any]:
 
 
 def saved_model(folder: Path, model: torch.nn.Module) -> Callable[[Any], Any]:
-    """What was saved, as a function from a batch's arrays to its scores."""
+    """What was saved, as a function of a batch's arrays."""
     ship = runpy.run_path(str(folder / "ship.py"))
     if "prepare" in ship:
         prepared = torch.no_grad()(ship["prepare"](model))
         return lambda arrays: prepared(**{k: torch.from_numpy(v) for k, v in arrays.items()})
     loaded = ship["load"]()
-    run = partial(loaded.run, None) if (folder / "model.onnx").exists() else loaded
-    return lambda arrays: run(arrays)[0]
+    return partial(loaded.run, None) if (folder / "model.onnx").exists() else loaded
 
 
 def run_all(model: Callable[[Any], Any], batches: Sequence[Any]) -> None:
